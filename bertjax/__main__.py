@@ -1,0 +1,33 @@
+"""`bertjax NAME ...` is `python -m bertjax.NAME ...`."""
+
+import argparse
+import importlib
+import sys
+
+from bertjax import cli
+
+COMMANDS = {
+    "train": "pre-train a model from text; running it again resumes",
+    "prepare": "only tokenise the corpus and report on it",
+    "plan": "say whether a run fits a TPU slice, and what it will take",
+    "finetune": "train a task model and score it",
+    "predict": "run a model on text",
+    "convert": "convert a model between Hugging Face and TF1 formats",
+    "vocab": "learn a WordPiece vocabulary, or extend a model's",
+    "report": "plot one or more runs on an HTML page",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="bertjax",
+        epilog="\n".join(f"{name:10}{purpose}" for name, purpose in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS)
+    command = parser.parse_args(sys.argv[1:2]).command
+    return cli.run(importlib.import_module(f"bertjax.{command}").main, sys.argv[2:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,77 @@
+"""What all commands share: logging, the config flags, and errors that end without a traceback."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError
+
+Main = Callable[[Sequence[str] | None], None]
+
+
+def run(main: Main, argv: Sequence[str] | None = None) -> int:
+    """Runs a command's `main` and returns its exit code."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    log = logging.getLogger("bertjax")
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+    try:
+        main(argv)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError) as error:
+        log.error("%s", error)
+        return EXIT_FAILED
+    except Retry as reason:
+        log.warning("%s Run the same command to resume.", reason)
+        return EXIT_RETRY
+    except KeyboardInterrupt:
+        log.warning("Interrupted.")
+        return 130
+    return 0
+
+
+def config_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"bertjax {command}",
+        description=description,
+        epilog="Set any config key with --config.KEY=VALUE, for example --config.steps=1000.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", required=True, metavar="FILE", help="a config file, such as configs/base.py")
+    return parser
+
+
+def add_workdir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workdir", metavar="DIR", help="default: $BERTJAX_WORKDIR, else runs/<config's name>")
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str]]:
+    """Returns the ordinary flags, and the --config.KEY=VALUE flags as {KEY: VALUE}."""
+    words = iter(sys.argv[1:] if argv is None else argv)
+    ordinary, overrides = [], {}
+    for word in words:
+        if not word.startswith("--config."):
+            ordinary.append(word)
+            continue
+        key, equals, value = word.removeprefix("--config.").partition("=")
+        if not equals and (value := next(words, "--")).startswith("--"):
+            raise UserError(f"{word} needs a value, as in {word}=VALUE.")
+        overrides[key] = value
+    return parser.parse_args(ordinary), overrides
+
+
+def workdir(flags: argparse.Namespace) -> str:
+    file, _, argument = os.path.basename(flags.config).partition(":")
+    name = file.removesuffix(".py") + (f"-{argument}" if argument else "")
+    return flags.workdir or os.environ.get("BERTJAX_WORKDIR") or f"runs/{name}"
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return prefix + super().format(record)

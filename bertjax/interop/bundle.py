@@ -1,0 +1,27 @@
+"""A model in memory, whichever format it came from."""
+
+import dataclasses
+from typing import Any
+
+from bertjax.model.config import ModelConfig
+from bertjax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What a fine-tuned model's head does."""
+
+    kind: str  # "classification" (a regression if it has one label), "span", "choice" or "tagging".
+    labels: tuple[str, ...] = ()
+    # What Hugging Face's config has no field for, such as the length it was trained at. Stored as JSON.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    config: ModelConfig
+    tokenizer: Tokenizer
+    # Float32 NumPy arrays named as in `model.parameters`, with no vocabulary padding, and only the heads that the
+    # source had. Empty when the weights were not asked for.
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+    task: Task | None = None

@@ -1,0 +1,1 @@
+"""The network. This is the only package that knows Flax."""

@@ -1,0 +1,74 @@
+"""Attention over packed rows. `plain` is the definition, and every kernel has to agree with it."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from bertjax.model import dropout
+
+_HIDDEN_SCORE = -1e9
+_QUERY_BLOCK = 1024
+
+
+@struct.dataclass
+class Pattern:
+    """Which keys each query sees, and which of its weights are dropped."""
+
+    query_examples: jax.Array  # [rows, queries]: a query sees the keys of its own example.
+    query_places: jax.Array  # [rows, queries]: its index in the row.
+    key_examples: jax.Array  # [rows, keys]
+    query_codes: jax.Array | None = None  # [rows, heads, queries], from `dropout.codes`; None without dropout.
+    key_codes: jax.Array | None = None  # [rows, heads, keys]
+    rate: float = struct.field(pytree_node=False, default=0.0)
+    causal: bool = struct.field(pytree_node=False, default=False)
+    window: int = struct.field(pytree_node=False, default=0)  # The greatest distance seen, or 0 for any.
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, implementation: str) -> jax.Array:
+    """query: [rows, queries, heads, size]; key, value: [rows, keys, heads, size]. The result is shaped as query."""
+    if query.shape[1] > _QUERY_BLOCK:
+        return _in_blocks(query, key, value, pattern)
+    return plain(query, key, value, pattern)
+
+
+def plain(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) * query.shape[-1] ** -0.5
+    visible = pattern.query_examples[:, :, None] == pattern.key_examples[:, None, :]
+    distance = pattern.query_places[:, :, None] - jnp.arange(key.shape[1])
+    if pattern.causal:
+        visible &= distance >= 0
+    if pattern.window:
+        visible &= jnp.abs(distance) <= pattern.window
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN_SCORE)).astype(value.dtype)
+    if pattern.query_codes is not None:
+        weights = dropout.drop(weights, pattern.query_codes, pattern.key_codes, pattern.rate)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+
+
+def rotate(heads: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
+    """Rotary positions for [rows, length, heads, size], pairing each feature with the one half a head away."""
+    size = heads.shape[-1]
+    angles = positions[:, :, None, None] * (1 / theta ** (jnp.arange(0, size, 2, dtype=jnp.float32) / size))
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(heads, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)
+
+
+def _in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
+    """`plain` on a block of queries at a time, recomputed in the backward pass, so that memory is linear in length."""
+    queries = query.shape[1]
+
+    def blocks(array: jax.Array, axis: int) -> jax.Array:
+        padding = [(0, -queries % _QUERY_BLOCK if index == axis else 0) for index in range(array.ndim)]
+        padded = jnp.pad(array, padding)
+        return jnp.moveaxis(padded.reshape(*array.shape[:axis], -1, _QUERY_BLOCK, *array.shape[axis + 1 :]), axis, 0)
+
+    @jax.checkpoint
+    def one_block(block: tuple[jax.Array, dict[str, jax.Array]]) -> jax.Array:
+        return plain(block[0], key, value, pattern.replace(**block[1]))  # type: ignore[attr-defined]
+
+    fields = {"query_examples": blocks(pattern.query_examples, 1), "query_places": blocks(pattern.query_places, 1)}
+    if pattern.query_codes is not None:
+        fields["query_codes"] = blocks(pattern.query_codes, 2)
+    outputs = jnp.moveaxis(jax.lax.map(one_block, (blocks(query, 1), fields)), 0, 1)
+    return outputs.reshape(query.shape[0], -1, *query.shape[2:])[:, :queries]

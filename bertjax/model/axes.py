@@ -1,0 +1,18 @@
+"""The model's named axes, and the mesh axes that each is split over."""
+
+import jax
+from jax.sharding import PartitionSpec
+
+MESH_AXES = ("data", "fsdp", "model")
+RULES = {"batch": ("data", "fsdp"), "heads": "model", "mlp": "model", "vocab": "model"}
+
+
+def spec(*names: str | None) -> PartitionSpec:
+    return PartitionSpec(*(name and RULES[name] for name in names))
+
+
+def constrain(array: jax.Array, *names: str | None) -> jax.Array:
+    """Pins an activation's layout under `jax.set_mesh`. Axes after the last name are not split."""
+    if jax.sharding.get_abstract_mesh().size <= 1:
+        return array
+    return jax.lax.with_sharding_constraint(array, spec(*names))

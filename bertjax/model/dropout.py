@@ -1,0 +1,65 @@
+"""Dropout from an integer hash of (seed, step, row, site, position), in place of a random number generator.
+
+An element's fate depends only on its global coordinates. So the mask is the same on any mesh, under gradient
+accumulation, when only some positions are computed, and inside a kernel; and the backward pass can redraw it
+instead of storing it. Each line and each column of a matrix gets a well-mixed 32-bit code, which leaves one
+xor, one multiplication and one comparison for each element. No counter spans more than one axis, so none overflows.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+_GOLDEN_RATIO = np.uint32(0x9E3779B1)
+
+
+def fold(keys: ArrayLike, data: ArrayLike) -> jax.Array:
+    """New uint32 keys from keys and integers, which broadcast against each other."""
+    return _mix(jnp.asarray(keys, jnp.uint32) ^ _mix(jnp.asarray(data).astype(jnp.uint32) + _GOLDEN_RATIO))
+
+
+def row_keys(seed: ArrayLike, step: ArrayLike, rows: int) -> jax.Array:
+    """One key for each row of a global batch: what a model takes as `keys` to turn dropout on."""
+    return fold(fold(fold(0, seed), step), jnp.arange(rows))
+
+
+def site(keys: jax.Array | None, index: ArrayLike) -> jax.Array | None:
+    """Keys for one layer, or one place in it. `None`, which means no dropout, stays `None`."""
+    return None if keys is None else fold(keys, index)
+
+
+def codes(keys: jax.Array, lines: jax.Array, columns: int) -> tuple[jax.Array, jax.Array]:
+    """int32 codes [..., lines] and [..., columns] for the matrices with `keys` [...]. `lines` holds their indices."""
+    keys = keys[..., None]
+    both = fold(keys, 2 * lines).astype(jnp.int32), fold(keys, 2 * jnp.arange(columns) + 1).astype(jnp.int32)
+    # Without the barrier the compiler repeats the full hash for every element.
+    return jax.lax.optimization_barrier(both)
+
+
+def keep(line_codes: jax.Array, column_codes: jax.Array, rate: float) -> jax.Array:
+    """Which elements survive. The codes broadcast against each other."""
+    return (line_codes ^ column_codes) * _GOLDEN_RATIO.view(np.int32) >= np.int32(int(rate * 2**32) - 2**31)
+
+
+@functools.partial(jax.checkpoint, static_argnums=3, prevent_cse=False)
+def drop(values: jax.Array, line_codes: jax.Array, column_codes: jax.Array, rate: float) -> jax.Array:
+    """Dropout on [..., lines, columns]."""
+    return jnp.where(keep(line_codes[..., None], column_codes[..., None, :], rate), values * (1 / (1 - rate)), 0)
+
+
+def apply(values: jax.Array, rate: float, keys: jax.Array | None, positions: jax.Array | None = None) -> jax.Array:
+    """Dropout on [rows, length, width]. If `values` holds only some of each row, `positions` says which."""
+    if keys is None or not rate:
+        return values
+    lines = jnp.arange(values.shape[1]) if positions is None else positions
+    return drop(values, *codes(keys, lines, values.shape[2]), rate)
+
+
+def _mix(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser, a bijection in which every input bit reaches every output bit."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)

@@ -1,0 +1,89 @@
+"""Parameter trees, which are plain nested dicts.
+
+    encoder/embeddings/{word, position, token_type, norm}
+    encoder/layers/{query, key, value, attention_output, attention_norm, intermediate, gate, output, output_norm}
+    transform/{dense, norm}, masked_lm/bias, pooler, next_sentence, and a task's own heads
+
+A dense layer has `kernel` [in, out] and `bias`; a norm has `scale` and `bias`. Under `layers`, each array has the
+layer as its first axis. In memory and in checkpoints the vocabulary is padded; in model files it is not.
+"""
+
+import math
+import zlib
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax import traverse_util
+
+from bertjax.model.config import Execution, ModelConfig
+from bertjax.model.encoder import INPUTS
+from bertjax.model.heads import PreTraining
+
+Params = dict[str, Any]
+
+BY_VOCABULARY = ("encoder/embeddings/word", "masked_lm/bias")
+
+
+def flatten(params: Params) -> dict[str, Any]:
+    return traverse_util.flatten_dict(params, sep="/")
+
+
+def unflatten(flat: dict[str, Any]) -> Params:
+    return traverse_util.unflatten_dict(flat, sep="/")
+
+
+def shapes(model: nn.Module, *inputs: str) -> Params:
+    """A model's parameters as `ShapeDtypeStruct`s. `inputs` names the [rows, n] arrays it reads besides the encoder's."""
+    batch = {name: jax.ShapeDtypeStruct((1, 1), np.int32) for name in (*INPUTS, *inputs)}
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # One row cannot be split.
+        params = jax.eval_shape(lambda batch: model.init(jax.random.key(0), batch)["params"], batch)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+
+
+def pretraining_shapes(config: ModelConfig, next_sentence: bool = True) -> Params:
+    return shapes(PreTraining(config, Execution(scan=True)), "masked_positions", *["cls_positions"] * next_sentence)
+
+
+def initialize(shapes: Params, config: ModelConfig, seed: int) -> Params:
+    """NumPy parameters: norm scales of one, biases of zero, and the rest normal, cut at two standard deviations.
+
+    NumPy needs no compilation, and gives the same values on any hardware. A tensor's values depend on its name alone.
+    """
+
+    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name.endswith(("scale", "bias")):
+            return np.full(shape, name.endswith("scale"), np.float32)
+        generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        values = generator.standard_normal(math.prod(shape), np.float32)
+        outside = np.flatnonzero(np.abs(values) > 2)
+        while outside.size:
+            values[outside] = generator.standard_normal(outside.size, np.float32)
+            outside = outside[np.abs(values[outside]) > 2]
+        values = values.reshape(shape)
+        values *= config.initializer_range
+        if name in BY_VOCABULARY:
+            values[config.vocab_size :] = 0
+        if config.pre_norm and name.endswith("output/kernel"):  # Nothing else keeps the residual stream's size level.
+            values /= math.sqrt(2 * config.num_hidden_layers)
+        return values
+
+    return unflatten({name: draw(name, leaf.shape) for name, leaf in flatten(shapes).items()})
+
+
+def resize_vocabulary(params: Params, size: int) -> Params:
+    """NumPy parameters with the vocabulary cut, or padded with zeros, to `size` rows."""
+    flat = {name: np.asarray(value) for name, value in flatten(params).items()}
+    for name in flat.keys() & BY_VOCABULARY:
+        kept = flat[name][:size]
+        flat[name] = np.concatenate([kept, np.zeros((size - len(kept), *kept.shape[1:]), kept.dtype)])
+    return unflatten(flat)
+
+
+def count(params: Params, config: ModelConfig) -> int:
+    """The number of parameters, without the vocabulary's padding. Takes arrays or their shapes."""
+    return sum(
+        leaf.size // leaf.shape[0] * config.vocab_size if name in BY_VOCABULARY else leaf.size
+        for name, leaf in flatten(params).items()
+    )

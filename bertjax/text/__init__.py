@@ -1,0 +1,1 @@
+"""Text to pieces, in plain Python."""
