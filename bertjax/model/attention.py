@@ -6,6 +6,8 @@ from flax import struct
 
 from bertjax.model import dropout
 
+KERNELS: tuple[str, ...] = ()
+
 _HIDDEN_SCORE = -1e9
 _QUERY_BLOCK = 1024
 
