@@ -1,0 +1,84 @@
+"""What the workers are sent: the checkout, the config and the trainer's command line."""
+
+import hashlib
+import io
+import json
+import re
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gcloud import LaunchError
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+# Naming what goes, and not what stays, keeps a stray corpus or key file off the bucket.
+SHIPPED = ("bertjax", "configs", "launch", "pyproject.toml", "requirements.lock", "README.md", "LICENSE", "NOTICE")
+
+
+def is_shipped(path: Path) -> bool:
+    path = path.resolve()
+    return path.exists() and any(path.is_relative_to(CHECKOUT / name) for name in SHIPPED)
+
+
+def check_workdir(workdir: str) -> str:
+    if not re.fullmatch(r"gs://[a-z0-9][-a-z0-9_.]*(/.*)?", workdir):
+        raise LaunchError(
+            f"--workdir {workdir!r} must be gs://BUCKET/FOLDER: all workers share it, and it outlives the slice."
+        )
+    if re.search(r"[][*?#]", workdir):
+        raise LaunchError(f"--workdir {workdir!r} holds one of * ? [ ] #, which gcloud storage reads as a pattern.")
+    return workdir.rstrip("/")
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Path
+    config_argument: str  # With its colon, or empty.
+    overrides: list[str]
+    workdir: str
+
+    @classmethod
+    def parse(cls, config: str, overrides: list[str], workdir: str) -> "Job":
+        name, colon, argument = config.partition(":")
+        for path in (Path(name), CHECKOUT / name):
+            if path.is_file():
+                return cls(path.resolve(), colon + argument, overrides, check_workdir(workdir))
+        raise LaunchError(f"--config {name!r} is not a file, here or in {CHECKOUT}.")
+
+    @property
+    def is_finetuning(self) -> bool:
+        return self.config.parent.name == "finetune"
+
+    @property
+    def config_on_worker(self) -> str:
+        if is_shipped(self.config):
+            return self.config.relative_to(CHECKOUT).as_posix()
+        return f"user_config/{self.config.name}"
+
+    @property
+    def command(self) -> list[str]:
+        """The trainer's command line, run from the unpacked checkout."""
+        module = "bertjax.finetune" if self.is_finetuning else "bertjax.train"
+        config = self.config_on_worker + self.config_argument
+        return [".venv/bin/python", "-m", module, "--config", config, "--workdir", self.workdir, *self.overrides]
+
+    def fingerprint(self, *hardware: object) -> str:
+        """Tells a repeated `up`, which rejoins the run, from a different one under the same name."""
+        return hashlib.sha256(json.dumps([self.command, *hardware]).encode() + self.config.read_bytes()).hexdigest()[:8]
+
+    def bundle(self, settings: dict[str, Any]) -> bytes:
+        """Returns the checkout as a .tar.gz. The flags travel inside it, in job.json, so no shell ever parses them."""
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w:gz", dereference=True) as archive:
+            for name in SHIPPED:
+                if (CHECKOUT / name).exists():
+                    archive.add(CHECKOUT / name, name, filter=lambda x: None if "__pycache__" in x.name else x)
+            if not is_shipped(self.config):
+                archive.add(self.config, self.config_on_worker)
+            data = json.dumps({"command": self.command, "workdir": self.workdir, **settings}, indent=2).encode()
+            entry = tarfile.TarInfo("job.json")
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+        return buffer.getvalue()

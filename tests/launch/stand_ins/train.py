@@ -1,0 +1,37 @@
+"""Stands in for the trainer. setup.json's "acts" lists, for each start, what each worker's trainer does.
+
+An act is a string of words, done in order: `save:STEP`, `wait:FILE` (in the cloud's folder), `hang` (deaf to SIGTERM)
+and `exit:CODE`. With no act, or at the end of one, the trainer writes the model and finishes.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+
+cloud, worker = os.environ["FAKE_CLOUD"], int(os.path.basename(os.environ["FAKE_HOST"]))
+workdir = f"{cloud}/buckets/" + sys.argv[sys.argv.index("--workdir") + 1].removeprefix("gs://")
+checkpoints = os.listdir(f"{workdir}/checkpoints") if os.path.isdir(f"{workdir}/checkpoints") else []
+with open(sys.argv[sys.argv.index("--config") + 1].split(":")[0]) as file:
+    config = file.read()
+with open(f"{cloud}/setup.json") as file:
+    acts = json.load(file).get("acts", [])
+with open(f"{cloud}/starts-{worker}.jsonl", "a+") as file:
+    file.seek(0)
+    start = len(file.readlines())
+    file.write(json.dumps({"module": __spec__.name, "argv": sys.argv[1:], "config": config}) + "\n")
+
+print(f"trainer {worker}, start {start}, from step {max(map(int, checkpoints), default=0)}")
+for word in acts[start][worker].split() if start < len(acts) else []:
+    verb, _, value = word.partition(":")
+    if verb == "save":
+        os.makedirs(f"{workdir}/checkpoints/{value}", exist_ok=True)
+    if verb == "hang":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    while verb == "hang" or (verb == "wait" and not os.path.exists(f"{cloud}/{value}")):
+        time.sleep(0.05)
+    if verb == "exit":
+        print(f"trainer {worker} leaves with {value}", file=sys.stderr)
+        sys.exit(int(value))
+os.makedirs(f"{workdir}/model/weights", exist_ok=True)

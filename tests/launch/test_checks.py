@@ -1,0 +1,110 @@
+"""What happens before anything bills: the refusals and --dry-run."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.launch import fake_gcloud
+
+
+def printed_commands(output):
+    """Returns the gcloud commands of a dry run, each of which must be one that the fake accepts."""
+    blocks = [block.split("\n\n")[0] for block in ("\n" + output).split("\ngcloud ")[1:]]
+    return [fake_gcloud.parse(shlex.split(block)) for block in blocks]
+
+
+def creation_flags(output):
+    return {k: v for command, _, flags in printed_commands(output) if "create" in command for k, v in flags.items()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--tpu=v5e-64"], {"--accelerator-type": "v5litepod-64", "--runtime-version": "v2-alpha-tpuv5-lite"}),
+        (["--", "--runtime-version=mine", "--reserved"], {"--runtime-version": "mine", "--reserved": ""}),
+        (["--tpu=v6e-8", "--api=group"], {"--machine-type": "ct6e-standard-8t", "--size": "1", "--type": None}),
+        (["--tpu=v6e-32", "--api=group"], {"--size": "8", "--accelerator-topology": "4x8"}),
+        (
+            ["--tpu=v5p-128", "--api=group", "--spot", "--tunnel-through-iap"],
+            {"--size": "16", "--accelerator-topology": "4x4x4", "--provisioning-model": "SPOT"},
+        ),
+    ],
+)
+def test_dry_run_prints_valid_commands_and_runs_none(cloud, flags, expected):
+    output = cloud.up("--dry-run", *flags)
+    assert {flag: creation_flags(output).get(flag) for flag in expected} == expected
+    assert {"cp", "ssh", "delete"} <= {command[-1] for command, _, _ in printed_commands(output)}
+    assert "-m bertjax.train --config configs/tiny.py" in output and "bertjax is not installed" in output
+    assert cloud.calls() == []
+
+
+def test_dry_run_of_down_deletes_nothing(cloud):
+    output = cloud.command("down", "run", "--zone=us-east5-b", "--project=project", "--dry-run")
+    assert sum(command[-1] == "delete" for command, _, _ in printed_commands(output)) == 4
+    assert cloud.calls() == []
+
+
+def test_the_fake_rejects_an_unchecked_flag():
+    with pytest.raises(fake_gcloud.Refusal, match="--version"):
+        fake_gcloud.parse(["compute", "tpus", "queued-resources", "create", "run", "--version=tpu-ubuntu2204-base"])
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "code", "message"),
+    [
+        ({"name": "a b; $(c)"}, [], 1, "cannot name a slice"),
+        ({"tpu": "v6e-12"}, [], 1, "There is no v6e-12"),
+        ({"tpu": "a100"}, [], 1, "not a slice type"),
+        ({"config": "configs/nope.py"}, [], 1, "is not a file"),
+        ({"workdir": "runs/large"}, [], 1, "must be gs://"),
+        ({"workdir": "gs://bucket/run[1]"}, [], 1, "reads as a pattern"),
+        ({}, ["--api=group"], 1, "not offered as an instance group"),
+        ({}, ["--config.steps", "10"], 2, "--config.KEY=VALUE"),
+        ({}, ["--", "--description=mine"], 2, "cannot follow --"),
+    ],
+)
+def test_bad_arguments_are_refused_without_gcloud(cloud, options, flags, code, message):
+    assert message in cloud.up(*flags, code=code, **options)
+    assert cloud.calls() == []
+
+
+def test_paths_in_the_config_file_that_workers_cannot_see_are_refused(cloud):
+    cloud.install_bertjax()
+    (cloud.laptop / "runs/base").mkdir(parents=True)
+    visible = {
+        "data.corpus": ["gs://b/x", "builtin:pydoc", "tfds:wikipedia/20230601.en@gs://b/tfds", "configs/tiny.py"],
+        "data.vocab": ["google-bert/bert-base-uncased"],
+        "init": ["bert-large-cased"],
+        "data.store": [],
+    }
+    hidden = {
+        "data.corpus": ["/data/books", "corpus", "tfds:c4@/data/tfds", "key.json"],
+        "data.vocab": ["vocab.txt"],
+        "init": ["runs/base"],
+        "data.store": ["configs"],
+    }
+    (cloud.checkout / "configs/tiny.py").write_text(json.dumps({key: visible[key] + hidden[key] for key in hidden}))
+    output = cloud.up(code=1)
+    listed = [line.strip() for line in output.splitlines() if line.startswith("  ")]
+    assert listed == [f"{key}: {entry}" for key, entries in hidden.items() for entry in entries]
+    assert cloud.calls() == []
+
+
+def test_without_bertjax_the_flags_are_still_checked(cloud):
+    output = cloud.up("--config.data.corpus=gs://bucket/a,my books/*.txt", code=1)
+    assert "data.corpus: my books/*.txt" in output and "Only paths given as flags were checked" in output
+
+
+def test_run_that_does_not_fit_is_refused(cloud):
+    cloud.install_bertjax()
+    output = cloud.up("--config.batch_size=4096", tpu="v2-8", code=1)
+    assert "'--config.batch_size=4096']" in output and "refused this run" in output
+    assert cloud.calls() == []
+
+
+def test_missing_corpus_and_unwritable_bucket_are_found_before_creating(cloud):
+    assert "gs://bucket/typo does not exist" in cloud.up("--config.data.corpus=gs://bucket/typo", code=1)
+    cloud.setup(refuse=[["storage cp", "launcher", "403: no storage.objects.create access"]])
+    assert "Cannot write to gs://bucket/run" in cloud.up(code=1)
+    assert not cloud.calls("create")

@@ -1,0 +1,185 @@
+"""Whole runs: the real launcher and worker code, with the fake gcloud and a stand-in trainer."""
+
+import signal
+import tarfile
+
+STARTED = "workers are started"
+
+
+def test_clean_finish_after_a_wait_and_a_dropped_ssh_with_awkward_names(cloud):
+    cloud.setup(lives=[["ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE"]], drop_ssh=True)
+    awkward = """a b 'c' "d" $HOME $(touch oops) `touch oops`; \\ é"""
+    (cloud.laptop / f"{awkward}.py").write_text("my own config")
+    flags = [f"--config.note={awkward}\nmore", "--config.steps=10"]
+    where = {"config": f"{awkward}.py:L-4 $H", "workdir": f"gs://bucket/{awkward}"}
+
+    output = cloud.up("--spot", *flags, **where)
+
+    argv = ["--config", f"user_config/{where['config']}", "--workdir", where["workdir"], *flags]
+    for worker in (0, 1):
+        assert cloud.starts(worker) == [{"module": "bertjax.train", "argv": argv, "config": "my own config"}]
+        assert (cloud.folder / f"hosts/0/{worker}/uv.txt").read_text().splitlines() == [
+            "venv --allow-existing --python 3.12 .venv",
+            "pip install --python .venv/bin/python --constraint requirements.lock .[tpu]",
+        ]
+    assert not list(cloud.folder.parent.rglob("oops"))
+    assert "WAITING_FOR_RESOURCES" in output and output.count("trainer 0, start 0") == 1
+    assert "--spot" in cloud.calls("create")[0] and cloud.resources() == []
+    with tarfile.open(next(cloud.folder.glob("buckets/bucket/*/launch/*/code.tar.gz"))) as bundle:
+        assert "key.json" not in bundle.getnames()
+
+    assert "already finished" in cloud.up("--spot", *flags, **where)
+    assert len(cloud.calls("create")) == 1
+
+
+def test_preempted_slices_are_replaced_and_run_the_code_they_began_with(cloud):
+    cloud.setup(acts=[["save:10 wait:never"], ["save:20 wait:never"]])
+    up = cloud.start_up("--retries", "0", tpu="v4-8")
+    cloud.wait_for((cloud.folder / "buckets/bucket/run/checkpoints/10").exists)
+    (cloud.checkout / "bertjax/train.py").write_text("an edit in progress")
+    cloud.preempt("queued", states=["SUSPENDING", "SUSPENDING", "SUSPENDED"])
+    cloud.wait_for((cloud.folder / "buckets/bucket/run/checkpoints/20").exists)
+    cloud.preempt("queued", node="PREEMPTED")
+
+    assert "trainer 0, start 2, from step 20" in cloud.end(up, 0)
+    assert len(cloud.calls("create")) == 3 and cloud.resources() == []
+
+
+def test_instance_group_survives_a_stockout_and_a_preemption(cloud):
+    cloud.setup(lives=[["CREATING", "STAGING", "RUNNING"]], acts=[["save:10 wait:never", "wait:never"]])
+    up = cloud.start_up("--spot", tpu="tpu7x-16", config="configs/finetune/task.py")
+    cloud.wait_for(lambda: cloud.starts(1) and (cloud.folder / "buckets/bucket/run/checkpoints/10").exists())
+    assert cloud.resources() == ["group.run", "policy.run-us-central2-b", "template.run-us-central2-b"]
+    cloud.preempt("group", states=["TERMINATED"])
+
+    output = cloud.end(up, 0)
+    assert "not enough resources" in output and "trainer 0, start 1, from step 10" in output
+    assert [start["module"] for start in cloud.starts(1)] == ["bertjax.finetune"] * 2
+    assert cloud.resources() == []
+
+
+def test_one_failure_outranks_peers_that_ask_for_a_retry_or_hang(cloud):
+    cloud.setup(acts=[["exit:75", "wait:starts-2.jsonl exit:1", "wait:never"]])
+    output = cloud.up(tpu="v4-24", code=1)
+    assert "the trainer exited with code 1 on worker 1" in output and "trainer 1 leaves with 1" in output
+    assert [len(cloud.starts(worker)) for worker in range(3)] == [1, 1, 1]
+    assert len(cloud.calls("create")) == 1 and cloud.resources() == []
+
+
+def test_retries_go_on_only_while_checkpoints_advance(cloud):
+    cloud.setup(acts=[["exit:75"], ["save:5 exit:75"], ["exit:75"], ["exit:75"]])
+    assert "2 times with no new checkpoint" in cloud.up("--retries", "1", tpu="v4-8", code=1)
+    assert len(cloud.starts(0)) == 4 and len(cloud.calls("create")) == 1 and cloud.resources() == []
+
+
+def test_failed_installation_releases_the_slice(cloud):
+    (cloud.folder / "no-wheels").touch()
+    output = cloud.up(tpu="v4-8", code=1)
+    assert "the installation exited with code 1" in output and "No solution found" in output
+    assert cloud.starts(0) == [] and cloud.resources() == []
+
+
+def test_with_the_launcher_gone_workers_retry_then_release_their_slice(cloud):
+    cloud.setup(acts=[["wait:go save:7 exit:75", "wait:go exit:75"]])
+    up = cloud.start_up()
+    cloud.wait_for(lambda: STARTED in up.output())
+    up.send_signal(signal.SIGINT)
+    output = cloud.end(up, 130)
+    assert "STILL RUNNING AND BILLING" in output and "down run --zone=us-central2-b" in output
+    assert "(BILLING)" in cloud.command("status", "run")
+
+    (cloud.folder / "go").touch()
+    cloud.wait_for(lambda: not cloud.resources())
+
+    assert not cloud.calls("delete", "launcher")
+    status = cloud.command("status", "run")
+    assert "not billing" in status and "finished" in status and "step 7" in status
+    cloud.env["HOME"] = str(cloud.laptop / "another machine")
+    place = ["--zone", "us-central2-b", "--project", "project", "--workdir", "gs://bucket/run"]
+    assert "trainer 1, start 1, from step 7" in cloud.command("logs", "run", "--worker", "1", *place)
+
+
+def test_up_rejoins_its_run_rides_out_an_outage_and_obeys_down(cloud):
+    acts = [["wait:never"]]
+    cloud.setup(acts=acts)
+    first = cloud.start_up(tpu="v4-8")
+    cloud.wait_for(lambda: cloud.starts(0))
+    first.kill()
+    assert "in use by a run with another config" in cloud.up("--config.steps=1", tpu="v4-8", code=1)
+
+    second = cloud.start_up(tpu="v4-8")
+    cloud.wait_for(lambda: STARTED in second.output())
+    cloud.setup(acts=acts, refuse=[["", "launcher", "Network is unreachable"]])
+    cloud.wait_for(lambda: "will keep trying" in second.output())
+    cloud.setup(acts=acts)
+    assert cloud.resources() == ["queued.run"]
+    cloud.command("down", "run")
+
+    assert "Stopped" in cloud.end(second, 1)
+    assert len(cloud.calls("create")) == len(cloud.starts(0)) == 1 and cloud.resources() == []
+
+
+def test_launcher_deletes_a_slice_that_may_not_delete_itself(cloud):
+    cloud.setup(refuse=[["queued-resources", "worker", "PERMISSION_DENIED"]])
+    assert "cannot release itself" in cloud.up(tpu="v4-8")
+    assert cloud.resources() == []
+
+
+def test_silent_workers_count_as_a_lost_slice(cloud):
+    cloud.setup(acts=[["wait:never"]])
+    # Its own metadata takes the idle guard away, which would otherwise race the launcher.
+    up = cloud.start_up("--patience", "0.5", "--retries", "0", "--", "--metadata=a=b", tpu="v4-8")
+    cloud.wait_for(lambda: STARTED in up.output())
+    cloud.power_off()
+    assert "worker 0 stopped answering" in cloud.end(up, 1)
+    assert cloud.resources() == []
+
+
+def test_slice_that_arrives_with_nobody_to_start_it_releases_itself(cloud):
+    cloud.setup(lives=[["WAITING_FOR_RESOURCES"]])
+    up = cloud.start_up("--patience", "0.05")
+    cloud.wait_for(lambda: "WAITING_FOR_RESOURCES" in up.output())
+    up.terminate()
+    assert "with no training on it" in cloud.end(up, 130)
+
+    cloud.preempt("queued", states=["ACTIVE"])
+    cloud.command("status", "run")
+    cloud.wait_for(lambda: not cloud.resources())
+    assert cloud.calls("delete", "worker") and not cloud.calls("delete", "launcher")
+
+
+def test_no_capacity_is_retried_and_then_given_up(cloud):
+    cloud.setup(lives=[["ACCEPTED", "FAILED"], ["WAITING_FOR_RESOURCES", "FAILED"]])
+    assert "no more capacity" in cloud.up("--retries", "1", code=1)
+    assert len(cloud.calls("create")) == 2 and cloud.resources() == []
+
+
+def test_max_wait_withdraws_the_request(cloud):
+    cloud.setup(lives=[["WAITING_FOR_RESOURCES"]])
+    assert "no capacity within --max-wait" in cloud.up("--max-wait", "0.1", code=1)
+    assert cloud.resources() == []
+
+
+def test_workers_that_cannot_use_the_bucket_do_not_keep_billing(cloud):
+    cloud.setup(refuse=[["storage", "worker", "403: no storage.objects.get access"]])
+    assert "no storage.objects.get access" in cloud.up("--poll", "0.01", code=1)
+    assert cloud.resources() == []
+
+
+def test_refused_creation_removes_only_what_was_created(cloud):
+    cloud.put("policy", "run-us-central2-b", {"flags": {"--description": "someone else's"}})
+    assert "already exists" in cloud.up(tpu="tpu7x-16", code=1)
+    assert cloud.calls("instance-templates", "launcher") and cloud.resources() == ["policy.run-us-central2-b"]
+
+
+def test_failed_deletion_says_that_the_slice_still_bills(cloud):
+    cloud.setup(lives=[["WAITING_FOR_RESOURCES"]], refuse=[["delete run", "launcher", "PERMISSION_DENIED"]])
+    output = cloud.up("--max-wait", "0.001", code=1)
+    assert "Could not delete" in output and "BILLING" in output
+
+
+def test_someone_elses_slice_is_left_alone(cloud):
+    cloud.create("queued", "run", {"--accelerator-type": "v4-8"})
+    assert "did not create it" in cloud.up(code=1)
+    assert "does not delete it" in cloud.command("down", "run", "--zone=us-central2-b", "--project=project", code=1)
+    assert cloud.resources() == ["queued.run"] and not cloud.calls("delete")
