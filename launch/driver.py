@@ -146,7 +146,8 @@ class Driver:
             try:
                 # The state comes first: workers write their result and then delete the slice, so a slice that is
                 # gone with no result was taken away.
-                state, result, beat = self.slice.state(), launch.result(), launch.heartbeat()
+                state, result = self.slice.state(), launch.result()
+                beat = launch.heartbeat() if self.is_training or result else {}
                 if beat.get("log_bytes", 0) > shown:
                     show(text := gcloud.read(launch.log_url(0), shown))
                     shown += len(text)

@@ -39,16 +39,12 @@ def tolerating_outage() -> Iterator[None]:
         log(f"Warning: {error}")
 
 
-def failures(exits: dict[int, Exit]) -> list[int]:
-    return sorted(worker for worker, exit in exits.items() if exit.code not in (0, RETRY, None))
-
-
 def verdict(exits: dict[int, Exit], hosts: int, attempt: int) -> Result | None:
     """Returns how an attempt ends the launch, or None if another should follow."""
     # A host that goes down can crash its peers in any way. A real failure will show again on the next slice.
     if leaving := sorted(worker for worker, exit in exits.items() if exit.code is None):
         return Result(LOST, f"worker {leaving[0]} was shut down")
-    if failed := failures(exits):
+    if failed := sorted(worker for worker, exit in exits.items() if exit.code not in (0, RETRY)):
         code = exits[failed[0]].code or 0
         how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
         return Result(FAILED, f"the {'trainer' if attempt else 'installation'} {how} on worker {failed[0]}", failed[0])
@@ -108,8 +104,9 @@ class Worker:
             with tolerating_outage():
                 self.publish()
                 if exits := self.launch.exits(self.attempt):
-                    # Peers of a failed host may hang on it for ever, and bill meanwhile.
-                    stop_at = min(stop_at, time.monotonic() + (0 if failures(exits) else self.patience))
+                    # The peers of a host that has failed or gone may hang on it for ever, and bill meanwhile.
+                    hopeless = any(exit.code not in (0, RETRY) for exit in exits.values())
+                    stop_at = min(stop_at, time.monotonic() + (0 if hopeless else self.patience))
             if not signalled and (self.leaving or time.monotonic() >= stop_at):
                 log("Stopping it, since " + ("this host is shutting down." if self.leaving else "a peer has ended."))
                 child.terminate()

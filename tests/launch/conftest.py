@@ -1,6 +1,7 @@
 """A copy of the launcher in a stand-in checkout, with a PATH on which the only gcloud is the fake one."""
 
-import json
+import ast
+import marshal
 import os
 import shlex
 import shutil
@@ -40,6 +41,8 @@ def tools(tmp_path_factory):
     shutil.copy(HERE / "stand_ins/curl", root / "bin")
     for name in SYSTEM_TOOLS:
         (root / "bin" / name).symlink_to(shutil.which(name))
+    shutil.copytree(LAUNCH, root / "launch")
+    subprocess.run([python, "-m", "compileall", "-q", root / "launch"], check=True)
     return root / "bin"
 
 
@@ -55,7 +58,7 @@ class Cloud(fake_gcloud.FakeCloud):
         self.laptop.mkdir()
         self.setup()
         shutil.copy(HERE / "stand_ins/uv", self.folder)
-        shutil.copytree(LAUNCH, self.checkout / "launch")
+        shutil.copytree(tools.parent / "launch", self.checkout / "launch")
         shutil.copytree(HERE / "stand_ins", self.checkout / "bertjax")
         shutil.copy(HERE / "stand_ins/train.py", self.checkout / "bertjax/finetune.py")
         for name in ("pyproject.toml", "requirements.lock", "configs/tiny.py", "configs/finetune/task.py", "key.json"):
@@ -65,7 +68,7 @@ class Cloud(fake_gcloud.FakeCloud):
         assert b"fake_gcloud" in Path(shutil.which("gcloud", path=self.env["PATH"])).read_bytes()
 
     def setup(self, **wishes):
-        fake_gcloud.store(f"{self.root}/setup.json", json.dumps(wishes).encode())
+        fake_gcloud.store(f"{self.root}/setup", marshal.dumps(wishes))
 
     def install_bertjax(self):
         site = self.checkout / ".venv/site"
@@ -83,7 +86,7 @@ class Cloud(fake_gcloud.FakeCloud):
         return process
 
     def start_up(self, *flags, name="run", tpu="v4-16", config="configs/tiny.py", workdir="gs://bucket/run"):
-        place = ["--zone", "us-central2-b", "--project", "project", "--poll", "0.15"]
+        place = ["--zone", "us-central2-b", "--project", "project", "--poll", "0.1"]
         return self.start("up", name, "--tpu", tpu, "--config", config, "--workdir", workdir, *place, *flags)
 
     def end(self, process, code):
@@ -96,7 +99,7 @@ class Cloud(fake_gcloud.FakeCloud):
         return self.end(self.start_up(*flags, **options), code)
 
     def command(self, *words, code=0):
-        return self.end(self.start(*words, "--poll", "0.15"), code)
+        return self.end(self.start(*words, "--poll", "0.1"), code)
 
     def wait_for(self, condition):
         deadline = time.monotonic() + 120
@@ -115,16 +118,16 @@ class Cloud(fake_gcloud.FakeCloud):
 
     def lines(self, name):
         path = self.folder / name
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        return [ast.literal_eval(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
     def starts(self, worker):
-        return self.lines(f"starts-{worker}.jsonl")
+        return self.lines(f"starts-{worker}.txt")
 
     def calls(self, word="", caller=None):
-        return [argv for who, argv in self.lines("calls.jsonl") if caller in (None, who) and (not word or word in argv)]
+        return [argv for who, argv in self.lines("calls.txt") if caller in (None, who) and (not word or word in argv)]
 
     def resources(self):
-        return sorted(path.stem for path in (self.folder / "resources").glob("*.json"))
+        return sorted(path.name for path in (self.folder / "resources").glob("[!.]*"))
 
 
 @pytest.fixture

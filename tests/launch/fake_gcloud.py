@@ -1,16 +1,17 @@
 """A gcloud whose cloud is the folder $FAKE_CLOUD, and whose ssh runs the command on this machine.
 
-    setup.json                      the test's wishes; see `wish`
-    resources/<kind>.<name>.json    queued resources, groups, templates and policies
+    setup                           the test's wishes; see `wish`
+    resources/<kind>.<name>         queued resources, groups, templates and policies
     buckets/<bucket>/               Cloud Storage
     hosts/<slice number>/<worker>/  the home folder of each VM
-    calls.jsonl, rejected.txt       every command, and those outside FLAGS
+    calls.txt, rejected.txt         every command, and those outside FLAGS
 
-It starts hundreds of times in a test, and so imports little.
+It starts hundreds of times in a test, and importing json would make that half again as slow, so it keeps its
+state with marshal.
 """
 
 import fcntl
-import json
+import marshal
 import os
 import sys
 
@@ -55,8 +56,8 @@ class Refusal(Exception):
 
 
 def load(path):
-    with open(path) as file:
-        return json.load(file)
+    with open(path, "rb") as file:
+        return marshal.load(file)
 
 
 def store(path, data):
@@ -66,20 +67,23 @@ def store(path, data):
     os.replace(temporary, path)
 
 
+def signal_hosts(prefix, signal):
+    """Signals what was started on some VMs: the processes that inherited a $FAKE_HOST with this prefix."""
+    found = False
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        try:
+            with open(f"/proc/{pid}/environ", "rb") as file:
+                if f"\0FAKE_HOST={prefix}".encode() in b"\0" + file.read() and pid != os.getpid():
+                    os.kill(pid, signal)
+                    found = True
+        except OSError:
+            pass
+    return found
+
+
 def power_off(hosts):
-    """Kills what was started on the VMs under the folder `hosts`: the processes that inherited such a $FAKE_HOST."""
-    mark = f"\0FAKE_HOST={hosts}/".encode()
-    found = True
-    while found:
-        found = False
-        for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-            try:
-                with open(f"/proc/{pid}/environ", "rb") as file:
-                    if mark in b"\0" + file.read() and pid != os.getpid():
-                        os.kill(pid, 9)
-                        found = True
-            except OSError:
-                pass
+    while signal_hosts(f"{hosts}/", 9):
+        pass
 
 
 class FakeCloud:
@@ -87,13 +91,13 @@ class FakeCloud:
         self.root = str(root)
 
     def wish(self, key, default=None):
-        """Returns an entry of setup.json.
+        """Returns an entry of the setup.
 
         lives: for each slice in turn, the states that it goes through, one for each look; the last state stays.
-        refuse: rules [text in the command, "launcher" or "worker", error].
+        refuse: rules [some of the command's words, "launcher" or "worker", error].
         drop_ssh: the first connection to each host breaks after starting the command, and gcloud runs it again.
         """
-        return load(f"{self.root}/setup.json").get(key, default)
+        return load(f"{self.root}/setup").get(key, default)
 
     def lock(self):
         file = open(f"{self.root}/lock", "w")  # noqa: SIM115
@@ -101,7 +105,7 @@ class FakeCloud:
         return file
 
     def path(self, kind, name):
-        return f"{self.root}/resources/{kind}.{name}.json"
+        return f"{self.root}/resources/{kind}.{name}"
 
     def get(self, kind, name):
         if not os.path.exists(self.path(kind, name)):
@@ -110,7 +114,7 @@ class FakeCloud:
         return load(self.path(kind, name))
 
     def put(self, kind, name, resource):
-        store(self.path(kind, name), json.dumps(resource).encode())
+        store(self.path(kind, name), marshal.dumps(resource))
 
     def hosts(self, resource):
         return f"{self.root}/hosts/{resource['number']}"
@@ -223,8 +227,8 @@ class FakeCloud:
 
     def run(self, argv):
         caller = "worker" if "FAKE_HOST" in os.environ else "launcher"
-        with open(f"{self.root}/calls.jsonl", "a") as file:
-            file.write(json.dumps([caller, argv]) + "\n")
+        with open(f"{self.root}/calls.txt", "a") as file:
+            file.write(f"{[caller, argv]!a}\n")
         try:
             command, names, flags = parse(argv)
         except Refusal as refusal:
@@ -232,7 +236,7 @@ class FakeCloud:
                 file.write(f"{refusal}: {argv}\n")
             raise
         for text, who, error in self.wish("refuse", []):
-            if who == caller and text in " ".join(argv):
+            if who == caller and text in " ".join(command):
                 raise Refusal(error)
         if command[0] == "storage":
             return self.storage(command[1], names, flags)
@@ -251,6 +255,8 @@ class FakeCloud:
                 found = self.describe_node(name)
             else:
                 found = self.list_instances(name) if "list-instances" in command else self.describe(kind, name)
+        import json
+
         print(json.dumps(found) if flags.get("--format") == "json" else "a table, for people")
 
 

@@ -1,7 +1,11 @@
 """Whole runs: the real launcher and worker code, with the fake gcloud and a stand-in trainer."""
 
+import re
 import signal
+import subprocess
 import tarfile
+
+from tests.launch import fake_gcloud
 
 STARTED = "workers are started"
 
@@ -45,22 +49,23 @@ def test_preempted_slices_are_replaced_and_run_the_code_they_began_with(cloud):
     assert len(cloud.calls("create")) == 3 and cloud.resources() == []
 
 
-def test_instance_group_survives_a_stockout_and_a_preemption(cloud):
-    cloud.setup(lives=[["CREATING", "STAGING", "RUNNING"]], acts=[["save:10 wait:never", "wait:never"]])
+def test_instance_group_survives_a_stockout_a_shutdown_and_a_preemption(cloud):
+    cloud.setup(lives=[["CREATING", "RUNNING"], ["TERMINATED"]], acts=[["save:10 wait:never", "wait:never"]])
     up = cloud.start_up("--spot", tpu="tpu7x-16", config="configs/finetune/task.py")
     cloud.wait_for(lambda: cloud.starts(1) and (cloud.folder / "buckets/bucket/run/checkpoints/10").exists())
     assert cloud.resources() == ["group.run", "policy.run-us-central2-b", "template.run-us-central2-b"]
-    cloud.preempt("group", states=["TERMINATED"])
+    fake_gcloud.signal_hosts(f"{cloud.root}/hosts/0/1", signal.SIGTERM)
 
     output = cloud.end(up, 0)
+    assert "worker 1 was shut down" in output and "0 of 2 instances RUNNING; TERMINATED" in output
     assert "not enough resources" in output and "trainer 0, start 1, from step 10" in output
     assert [start["module"] for start in cloud.starts(1)] == ["bertjax.finetune"] * 2
     assert cloud.resources() == []
 
 
 def test_one_failure_outranks_peers_that_ask_for_a_retry_or_hang(cloud):
-    cloud.setup(acts=[["exit:75", "wait:starts-2.jsonl exit:1", "wait:never"]])
-    output = cloud.up(tpu="v4-24", code=1)
+    cloud.setup(acts=[["exit:75", "wait:starts-2.txt exit:1", "hang"]])
+    output = cloud.up("--patience", "8", tpu="v4-24", code=1)
     assert "the trainer exited with code 1 on worker 1" in output and "trainer 1 leaves with 1" in output
     assert [len(cloud.starts(worker)) for worker in range(3)] == [1, 1, 1]
     assert len(cloud.calls("create")) == 1 and cloud.resources() == []
@@ -72,10 +77,12 @@ def test_retries_go_on_only_while_checkpoints_advance(cloud):
     assert len(cloud.starts(0)) == 4 and len(cloud.calls("create")) == 1 and cloud.resources() == []
 
 
-def test_failed_installation_releases_the_slice(cloud):
+def test_failed_installation_releases_even_a_slice_that_may_not_delete_itself(cloud):
+    cloud.setup(refuse=[["queued-resources", "worker", "PERMISSION_DENIED"]])
     (cloud.folder / "no-wheels").touch()
     output = cloud.up(tpu="v4-8", code=1)
     assert "the installation exited with code 1" in output and "No solution found" in output
+    assert "cannot release itself" in output
     assert cloud.starts(0) == [] and cloud.resources() == []
 
 
@@ -105,6 +112,8 @@ def test_up_rejoins_its_run_rides_out_an_outage_and_obeys_down(cloud):
     first = cloud.start_up(tpu="v4-8")
     cloud.wait_for(lambda: cloud.starts(0))
     first.kill()
+    guards_pattern = re.search('pgrep -f "(.*?)"', " ".join(cloud.calls("create")[0]))[1]
+    assert subprocess.run(["pgrep", "-f", guards_pattern], capture_output=True).returncode == 0
     assert "in use by a run with another config" in cloud.up("--config.steps=1", tpu="v4-8", code=1)
 
     second = cloud.start_up(tpu="v4-8")
@@ -117,12 +126,6 @@ def test_up_rejoins_its_run_rides_out_an_outage_and_obeys_down(cloud):
 
     assert "Stopped" in cloud.end(second, 1)
     assert len(cloud.calls("create")) == len(cloud.starts(0)) == 1 and cloud.resources() == []
-
-
-def test_launcher_deletes_a_slice_that_may_not_delete_itself(cloud):
-    cloud.setup(refuse=[["queued-resources", "worker", "PERMISSION_DENIED"]])
-    assert "cannot release itself" in cloud.up(tpu="v4-8")
-    assert cloud.resources() == []
 
 
 def test_silent_workers_count_as_a_lost_slice(cloud):
@@ -162,7 +165,7 @@ def test_max_wait_withdraws_the_request(cloud):
 
 def test_workers_that_cannot_use_the_bucket_do_not_keep_billing(cloud):
     cloud.setup(refuse=[["storage", "worker", "403: no storage.objects.get access"]])
-    assert "no storage.objects.get access" in cloud.up("--poll", "0.01", code=1)
+    assert "no storage.objects.get access" in cloud.up("--poll", "0.01", tpu="v4-8", code=1)
     assert cloud.resources() == []
 
 
@@ -173,7 +176,7 @@ def test_refused_creation_removes_only_what_was_created(cloud):
 
 
 def test_failed_deletion_says_that_the_slice_still_bills(cloud):
-    cloud.setup(lives=[["WAITING_FOR_RESOURCES"]], refuse=[["delete run", "launcher", "PERMISSION_DENIED"]])
+    cloud.setup(lives=[["WAITING_FOR_RESOURCES"]], refuse=[["delete", "launcher", "PERMISSION_DENIED"]])
     output = cloud.up("--max-wait", "0.001", code=1)
     assert "Could not delete" in output and "BILLING" in output
 

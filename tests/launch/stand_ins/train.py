@@ -1,10 +1,10 @@
-"""Stands in for the trainer. setup.json's "acts" lists, for each start, what each worker's trainer does.
+"""Stands in for the trainer. The setup's "acts" lists, for each start, what each worker's trainer does.
 
 An act is a string of words, done in order: `save:STEP`, `wait:FILE` (in the cloud's folder), `hang` (deaf to SIGTERM)
 and `exit:CODE`. With no act, or at the end of one, the trainer writes the model and finishes.
 """
 
-import json
+import marshal
 import os
 import signal
 import sys
@@ -15,12 +15,12 @@ workdir = f"{cloud}/buckets/" + sys.argv[sys.argv.index("--workdir") + 1].remove
 checkpoints = os.listdir(f"{workdir}/checkpoints") if os.path.isdir(f"{workdir}/checkpoints") else []
 with open(sys.argv[sys.argv.index("--config") + 1].split(":")[0]) as file:
     config = file.read()
-with open(f"{cloud}/setup.json") as file:
-    acts = json.load(file).get("acts", [])
-with open(f"{cloud}/starts-{worker}.jsonl", "a+") as file:
+with open(f"{cloud}/setup", "rb") as file:
+    acts = marshal.load(file).get("acts", [])
+with open(f"{cloud}/starts-{worker}.txt", "a+") as file:
     file.seek(0)
     start = len(file.readlines())
-    file.write(json.dumps({"module": __spec__.name, "argv": sys.argv[1:], "config": config}) + "\n")
+    file.write(ascii({"module": __spec__.name, "argv": sys.argv[1:], "config": config}) + "\n")
 
 print(f"trainer {worker}, start {start}, from step {max(map(int, checkpoints), default=0)}")
 for word in acts[start][worker].split() if start < len(acts) else []:
