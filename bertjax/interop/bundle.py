@@ -18,6 +18,17 @@ class Task:
 
 
 @dataclasses.dataclass(frozen=True)
+class Embedding:
+    """How token vectors become one vector for a text. A sentence-transformers folder has its own settings."""
+
+    pooling: str = "mean"  # Or "cls".
+    normalize: bool = False
+    max_length: int | None = None
+    lowercase: bool = False  # Before the tokenizer, whatever its own casing.
+    problem: str | None = None  # A step of the folder's that bertjax cannot follow.
+
+
+@dataclasses.dataclass(frozen=True)
 class Bundle:
     config: ModelConfig
     tokenizer: Tokenizer
@@ -25,3 +36,4 @@ class Bundle:
     # source had. Empty when the weights were not asked for.
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     task: Task | None = None
+    embedding: Embedding | None = None
