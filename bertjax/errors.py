@@ -8,5 +8,12 @@ class UserError(ValueError):
     """Something the user can fix. Commands print the message alone and exit with `EXIT_FAILED`."""
 
 
-class Retry(Exception):
-    """The run stopped through no fault of its own, and the same command will resume it."""
+class Retry(BaseException):
+    """The run stopped through no fault of its own, and the same command will resume it.
+
+    Like KeyboardInterrupt, it may come from a signal handler, so `except Exception` must not catch it.
+    """
+
+    def __init__(self, message: str, agreed: bool = False):
+        super().__init__(message)
+        self.agreed = agreed  # Whether all hosts are stopping together.

@@ -35,7 +35,7 @@ def unflatten(flat: dict[str, Any]) -> Params:
 
 
 def shapes(model: nn.Module, *inputs: str) -> Params:
-    """A model's parameters as `ShapeDtypeStruct`s. `inputs` names the [rows, n] arrays it reads besides the encoder's."""
+    """A model's parameters as `ShapeDtypeStruct`s. `inputs` names the [rows, n] arrays that its heads read."""
     batch = {name: jax.ShapeDtypeStruct((1, 1), np.int32) for name in (*INPUTS, *inputs)}
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # One row cannot be split.
         params = jax.eval_shape(lambda batch: model.init(jax.random.key(0), batch)["params"], batch)

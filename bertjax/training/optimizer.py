@@ -95,7 +95,7 @@ def _trust_ratio(value: jax.Array, direction: jax.Array, stacked: bool) -> jax.A
 
 
 def _orthogonalize(matrices: jax.Array) -> jax.Array:
-    """Muon's five Newton-Schulz steps on [layers, in, out], scaled to Adam's usual size so that one rate serves both."""
+    """Muon's five Newton-Schulz steps on [layers, in, out], scaled to Adam's size so that one rate serves both."""
     tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if tall else matrices
     wide /= jnp.linalg.matrix_norm(wide, keepdims=True) + 1e-7
