@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import gcloud
@@ -51,11 +52,10 @@ def check_inputs_exist(inputs: dict[str, str]) -> None:
 
 def python_with_bertjax() -> str | None:
     # Importing bertjax proves nothing: it succeeds in the checkout even when no dependency is there.
-    probe = "import importlib.metadata as m; m.version('bertjax')"
-    for python in (str(CHECKOUT / ".venv/bin/python"), sys.executable):
-        if os.path.exists(python) and subprocess.run([python, "-c", probe], capture_output=True).returncode == 0:
-            return python
-    return None
+    python, probe = CHECKOUT / ".venv/bin/python", "import importlib.metadata as m; m.version('bertjax')"
+    if python.exists() and subprocess.run([python, "-c", probe], capture_output=True).returncode == 0:
+        return str(python)
+    return sys.executable if find_spec("bertjax") and find_spec("jax") else None
 
 
 def plan_arguments(job: Job, tpu: str) -> list[str]:
