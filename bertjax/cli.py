@@ -50,6 +50,12 @@ def add_workdir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workdir", metavar="DIR", help="default: $BERTJAX_WORKDIR, else runs/<config's name>")
 
 
+def add_casing(parser: argparse.ArgumentParser) -> None:
+    switch = argparse.BooleanOptionalAction
+    parser.add_argument("--lowercase", action=switch, help="for a vocabulary that does not store its casing")
+    parser.add_argument("--strip-accents", action=switch, help="likewise; default: as --lowercase")
+
+
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str]]:
     """Returns the ordinary flags, and the --config.KEY=VALUE flags as {KEY: VALUE}."""
     words = iter(sys.argv[1:] if argv is None else argv)

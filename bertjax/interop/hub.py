@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from bertjax import files
 from bertjax.errors import UserError
@@ -17,9 +18,15 @@ def is_name(model: str) -> bool:
 def fetch(name: str, patterns: Sequence[str]) -> files.Path:
     """The local folder that holds those of the model's files which match."""
     import huggingface_hub
+    from huggingface_hub.utils import tqdm
+
+    class QuietWhenQuick(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any):
+            super().__init__(*args, **kwargs | {"delay": 2})
 
     try:
-        return files.path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=QuietWhenQuick)
     except Exception as error:  # The client's errors and its HTTP library's share no narrower base.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is no file or folder here, and Hugging Face did not supply it: {reason}") from error
+    return files.path(folder)

@@ -21,7 +21,7 @@ class _Place:
 
     folder: files.Path
     checkpoint: files.Path | None = None  # A TF1 prefix.
-    workdir: files.Path | None = None  # Of an unfinished run, whose weights are in its checkpoints.
+    workdir: files.Path | None = None
     is_name: bool = False
 
 
@@ -49,7 +49,7 @@ def load(
 
     if place.checkpoint:
         params, task = tf1.read_params(place.checkpoint, config, task)
-    elif place.workdir:
+    elif place.workdir and place.folder.name == "blueprint":
         params = _latest_params(place.workdir, config)
     else:
         folder = hub.fetch(model, huggingface.WEIGHT_PATTERNS) if place.is_name else place.folder
@@ -79,6 +79,12 @@ def read_config(file: files.PathLike) -> ModelConfig:
     return (config_files.from_huggingface if "model_type" in fields else config_files.from_original)(fields, file)
 
 
+def format_of(model: str) -> str:
+    """Whether a MODEL is "huggingface", "tf1" or "workdir"."""
+    place = _locate(model)
+    return "tf1" if place.checkpoint else "workdir" if place.workdir else "huggingface"
+
+
 def _locate(model: str) -> _Place:
     if not model:
         raise UserError("The model's name is empty. Give a Hugging Face name or folder, a TF1 checkpoint or a workdir.")
@@ -89,7 +95,7 @@ def _locate(model: str) -> _Place:
         if huggingface.has_weights(path):
             return _Place(path)
         if (path / "model" / huggingface.CONFIG).exists():
-            return _Place(path / "model")
+            return _Place(path / "model", workdir=path)
         if (path / "blueprint" / huggingface.CONFIG).exists():
             return _Place(path / "blueprint", workdir=path)
     if prefix := tf1.find(path):
@@ -122,7 +128,7 @@ def _vocabulary_file(place: _Place, model: str) -> files.Path:
 def _check_size(model: str, pieces: int, rows: int) -> None:
     if pieces > rows:
         raise UserError(
-            f"The vocabulary of {model} has {pieces:,} entries, but its embedding table has {rows:,} rows (vocab_size). "
+            f"The vocabulary of {model} has {pieces:,} entries, but its embedding table has {rows:,} rows. "
             "To add words, restore the vocabulary it came with and use `bertjax vocab --extend MODEL`."
         )
     if pieces < rows:
