@@ -78,7 +78,8 @@ def model_problem(bundle: Bundle) -> str | None:
     if pooled and pooling not in (("cls", "mean") if config.pre_norm else ("cls",)):
         return f"its transformers class has no {pooling} pooling"
     before = "transform" if config.pre_norm else "pooler" if pooled else "encoder"
-    if params and (before not in params or len(params[head_of(task)]["kernel"]) != config.hidden_size):
+    other = params and (before not in params or len(params[head_of(task)]["kernel"]) != config.hidden_size)
+    if other or task.settings.get("features", "last") != "last":
         return "its head reads other features than the transformers class does"
     return None
 

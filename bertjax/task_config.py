@@ -1,0 +1,43 @@
+"""The config keys of fine-tuning, and their defaults. docs/fine-tuning.md explains each."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+from bertjax.config import common_defaults
+from bertjax.model.task_heads import Head
+from bertjax.tasks.base import Settings
+from bertjax.tasks.sources import Data
+
+T = TypeVar("T")
+
+
+def defaults(kind: str = "classification", metric: str = "", glue: str = "", **data: Any) -> ConfigDict:
+    """The paper's settings for GLUE. `metric` chooses a sweep's best run, and `data` sets the `data.*` keys."""
+    config = common_defaults()
+    settings = dataclasses.asdict(Settings())
+    config.update(
+        init="google-bert/bert-base-uncased",
+        batch_size=32,
+        learning_rate=2e-5,
+        warmup=0.1,
+        epochs=3.0,
+        steps=placeholder(int),  # In place of `epochs`.
+        max_length=settings.pop("max_length"),
+        eval_every=0,
+        keep_checkpoints=1,
+        task=ConfigDict({"kind": kind, "metric": metric, "glue": glue, "tune_threshold": False, **settings}),
+        head=ConfigDict(dataclasses.asdict(Head()) | {"pooling": "auto"}),
+        sweep=ConfigDict({"learning_rates": (), "batch_sizes": (), "epochs": (), "restarts": 1, "glue_tasks": ()}),
+    )
+    config.data.update(dataclasses.asdict(Data(**data)))
+    return config.lock()
+
+
+def pick(kind: type[T], values: Mapping[str, Any], **overrides: Any) -> T:
+    """A dataclass from the entries of `values` that are its fields."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in values.items() if name in names} | overrides)
