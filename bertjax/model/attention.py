@@ -1,33 +1,23 @@
 """Attention over packed rows. `plain` is the definition, and every kernel has to agree with it."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
-from flax import struct
 
-from bertjax.model import dropout
+from bertjax.model import dropout, fused_attention
+from bertjax.model.pattern import HIDDEN_SCORE, Pattern
 
-KERNELS: tuple[str, ...] = ()
+# Imported on first use, so that a JAX release without one of Pallas's backends loses only that kernel.
+KERNELS = {"tpu": "bertjax.model.tpu_attention", "gpu": "bertjax.model.gpu_attention"}
 
-_HIDDEN_SCORE = -1e9
 _QUERY_BLOCK = 1024
-
-
-@struct.dataclass
-class Pattern:
-    """Which keys each query sees, and which of its weights are dropped."""
-
-    query_examples: jax.Array  # [rows, queries]: a query sees the keys of its own example.
-    query_places: jax.Array  # [rows, queries]: its index in the row.
-    key_examples: jax.Array  # [rows, keys]
-    query_codes: jax.Array | None = None  # [rows, heads, queries], from `dropout.codes`; None without dropout.
-    key_codes: jax.Array | None = None  # [rows, heads, keys]
-    rate: float = struct.field(pytree_node=False, default=0.0)
-    causal: bool = struct.field(pytree_node=False, default=False)
-    window: int = struct.field(pytree_node=False, default=0)  # The greatest distance seen, or 0 for any.
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, implementation: str) -> jax.Array:
     """query: [rows, queries, heads, size]; key, value: [rows, keys, heads, size]. The result is shaped as query."""
+    if implementation != "plain":
+        return fused_attention.attend(importlib.import_module(KERNELS[implementation]), query, key, value, pattern)
     if query.shape[1] > _QUERY_BLOCK:
         return _in_blocks(query, key, value, pattern)
     return plain(query, key, value, pattern)
@@ -35,13 +25,11 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern,
 
 def plain(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) * query.shape[-1] ** -0.5
-    visible = pattern.query_examples[:, :, None] == pattern.key_examples[:, None, :]
-    distance = pattern.query_places[:, :, None] - jnp.arange(key.shape[1])
-    if pattern.causal:
-        visible &= distance >= 0
-    if pattern.window:
-        visible &= jnp.abs(distance) <= pattern.window
-    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, _HIDDEN_SCORE)).astype(value.dtype)
+    visible = pattern.visible(
+        pattern.query_examples[:, :, None] == pattern.key_examples[:, None, :],
+        pattern.query_places[:, :, None] - jnp.arange(key.shape[1]),
+    )
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, HIDDEN_SCORE)).astype(value.dtype)
     if pattern.query_codes is not None:
         weights = dropout.drop(weights, pattern.query_codes, pattern.key_codes, pattern.rate)
     return jnp.einsum("bhqk,bkhd->bqhd", weights, value)

@@ -1,0 +1,71 @@
+"""What the attention kernels share: splitting over the mesh, padding to whole tiles, and the gradient rule.
+
+A kernel is a module with `padded_shape`, `forward` and `backward`. It sees one device's rows and heads. On a CPU it
+runs in Pallas's interpreter, which is slow and meant for tests. A query that sees no key, as padding may, gets a
+finite output that need not be plain attention's.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bertjax.model import axes
+from bertjax.model.pattern import Pattern
+
+
+def attend(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
+    local: Any = functools.partial(_padded, kernel)
+    if jax.sharding.get_abstract_mesh().size > 1:
+        heads = axes.spec("batch", None, "heads")
+        specs = jax.tree.map(lambda leaf: axes.spec(*("batch", "heads")[: leaf.ndim - 1]), pattern)
+        local = jax.shard_map(local, in_specs=(heads, heads, heads, specs), out_specs=heads, check_vma=False)
+    return local(query, key, value, pattern)
+
+
+def _padded(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
+    rows, real_queries, real_heads, real_size = query.shape
+    queries, keys, heads, size = kernel.padded_shape(real_queries, key.shape[1], real_heads, real_size)
+
+    def pad(array: Any, *shape: int, fill: int = 0) -> Any:
+        if array is None:
+            return None
+        widths = [(0, wanted - present) for wanted, present in zip((rows, *shape), array.shape, strict=True)]
+        return jnp.pad(array, widths, constant_values=fill)
+
+    pattern = pattern.replace(  # type: ignore[attr-defined]
+        query_examples=pad(pattern.query_examples, queries),
+        query_places=pad(pattern.query_places, queries),
+        key_examples=pad(pattern.key_examples, keys, fill=-1),
+        query_codes=pad(pattern.query_codes, heads, queries),
+        key_codes=pad(pattern.key_codes, heads, keys),
+    )
+    inputs = pad(query, queries, heads, size), pad(key, keys, heads, size), pad(value, keys, heads, size)
+    return _fused(kernel, real_size**-0.5, *inputs, pattern)[:, :real_queries, :real_heads, :real_size]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _fused(kernel: ModuleType, scale: float, *inputs: Any) -> jax.Array:
+    return _forward(kernel, scale, *inputs)[0]
+
+
+def _forward(kernel: ModuleType, scale: float, *inputs: Any) -> tuple[jax.Array, Any]:
+    """Besides its inputs and output, the backward pass needs only each query's log of its softmax denominator."""
+    output, log_totals = _launch(kernel.forward, scale, *inputs)
+    return output, (*inputs, output, log_totals)
+
+
+def _backward(kernel: ModuleType, scale: float, saved: Any, output_grad: jax.Array) -> Any:
+    return *_launch(kernel.backward, scale, *saved, output_grad), None
+
+
+_fused.defvjp(_forward, _backward)
+
+
+@jax.jit(static_argnums=(0, 1))  # So that unrolled layers trace a kernel once.
+def _launch(function: Callable[..., Any], scale: float, *arrays: Any) -> Any:
+    interpreted, compiled = (functools.partial(function, scale=scale, interpret=flag) for flag in (True, False))
+    return jax.lax.platform_dependent(*arrays, cpu=interpreted, default=compiled)

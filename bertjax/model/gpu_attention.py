@@ -1,0 +1,188 @@
+"""The Pallas attention kernel for GPUs, with dropout and packed rows. `fused_attention` says how it is called.
+
+The forward pass is FlashAttention-2's. In the backward pass one program owns a whole head of a row, so it draws each
+score once and adds up the queries' gradients in a fixed order, with no atomic operations.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from bertjax.model import dropout
+from bertjax.model.pattern import HIDDEN_SCORE, Pattern
+
+_LOG2_E = math.log2(math.e)  # Scores are in base 2, which is what the hardware exponentiates.
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+_FORWARD = Tiling(queries=64, keys=64, warps=4, stages=2)
+_BACKWARD = Tiling(queries=64, keys=128, warps=8, stages=2)
+
+
+def padded_shape(queries: int, keys: int, heads: int, size: int) -> tuple[int, int, int, int]:
+    query_tile, key_tile = max(_FORWARD.queries, _BACKWARD.queries), max(_FORWARD.keys, _BACKWARD.keys)
+    return queries + -queries % query_tile, keys + -keys % key_tile, heads, max(pl.next_power_of_2(size), 16)
+
+
+def forward(query: Any, key: Any, value: Any, pattern: Pattern, *, scale: float, interpret: bool) -> Any:
+    rows, queries, heads, _ = query.shape
+    outputs = [query, jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)]
+    return _call(
+        _forward, _FORWARD, queries // _FORWARD.queries, pattern, [query, key, value], outputs, scale, interpret
+    )
+
+
+def backward(
+    query: Any,
+    key: Any,
+    value: Any,
+    pattern: Pattern,
+    output: Any,
+    log_totals: Any,
+    output_grad: Any,
+    *,
+    scale: float,
+    interpret: bool,
+) -> Any:
+    # The mean of each query's weight gradients, under its weights.
+    means = (output.astype(jnp.float32) * output_grad).sum(-1).mT / pattern.boost
+    inputs = [query, key, value, log_totals, means, output_grad]
+    running = [jax.ShapeDtypeStruct(query.shape, jnp.float32)] * (key.shape[1] > _BACKWARD.keys)
+    return _call(_backward, _BACKWARD, 1, pattern, inputs, [query, key, value, *running], scale, interpret)[:3]
+
+
+def _forward(
+    pattern: Pattern, inputs: list[Any], output: Any, log_totals: Any, *, scale: float, tiling: Tiling
+) -> None:
+    query, key, value = inputs
+    at = _tile(pl.program_id(0) % (query.shape[0] // tiling.queries), tiling.queries)
+    queries, about_queries = query[at, :], _about_queries(pattern, at, 0)
+
+    def add_keys(index: Any, carried: Any) -> Any:
+        attended, best, total = carried
+        span = _tile(index, tiling.keys)
+        visible, keep = _masks(pattern, about_queries, _about_keys(pattern, span, 1))
+        scores = jnp.where(visible, _dot(queries, key[span, :].T), HIDDEN_SCORE)
+        new_best = jnp.maximum(best, scores.max(axis=1) * (scale * _LOG2_E))
+        # The floor keeps a query that has seen no key yet clear of the rounding error in such large numbers.
+        weights, decay = jnp.exp2(scores * (scale * _LOG2_E) - new_best[:, None]), jnp.exp2(best - new_best)
+        kept = weights if keep is None else jnp.where(keep, weights, 0)
+        attended = attended * decay[:, None] + _dot(kept.astype(value.dtype), value[span, :])
+        return attended, new_best, total * decay + weights.sum(axis=1)
+
+    floor = jnp.full(tiling.queries, HIDDEN_SCORE * scale / 2, jnp.float32)
+    start = jnp.zeros(queries.shape, jnp.float32), floor, jnp.full(tiling.queries, 1e-30, jnp.float32)
+    attended, best, total = jax.lax.fori_loop(0, key.shape[0] // tiling.keys, add_keys, start)
+    output[at, :] = (attended * (pattern.boost / total)[:, None]).astype(output.dtype)
+    log_totals[at] = best + jnp.log2(total)
+
+
+def _backward(pattern: Pattern, inputs: list[Any], *grads: Any, scale: float, tiling: Tiling, interpret: bool) -> None:
+    (query, key, value, log_totals, means, output_grad), (query_grad, key_grad, value_grad, *running) = inputs, grads
+    dtype, key_tiles = query.dtype, key.shape[0] // tiling.keys
+
+    def add_keys(index: Any, first: bool = False, last: bool = False) -> None:
+        span = _tile(index, tiling.keys)
+        keys, values, about_keys = key[span, :], value[span, :], _about_keys(pattern, span, 0)
+
+        def add_queries(index: Any, sums: Any) -> Any:
+            at = _tile(index, tiling.queries)
+            queries, incoming = query[at, :], output_grad[at, :]
+            visible, keep = _masks(pattern, _about_queries(pattern, at, 1), about_keys)
+            weights = jnp.exp2(_dot(keys, queries.T) * (scale * _LOG2_E) - log_totals[at][None, :])  # [keys, queries]
+            weights = jnp.where(visible, weights, 0)
+            kept = weights if keep is None else jnp.where(keep, weights, 0)
+            value_sum = sums[1] + _dot(kept.astype(dtype), incoming)
+            score_grads = (kept * _dot(values, incoming.T) - weights * means[at][None, :]).astype(dtype)
+            key_sum = sums[0] + _dot(score_grads, queries)
+            query_sum = _dot(score_grads.T, keys)
+            if not first:
+                query_sum += running[0][at, :]
+            if last:
+                query_grad[at, :] = (query_sum * (scale * pattern.boost)).astype(dtype)
+            else:
+                running[0][at, :] = query_sum
+            return key_sum, value_sum
+
+        zeros = jnp.zeros(keys.shape, jnp.float32)
+        key_sum, value_sum = jax.lax.fori_loop(0, query.shape[0] // tiling.queries, add_queries, (zeros, zeros))
+        key_grad[span, :] = (key_sum * (scale * pattern.boost)).astype(dtype)
+        value_grad[span, :] = (value_sum * pattern.boost).astype(dtype)
+        if not (last or interpret):
+            triton.debug_barrier()  # Another thread may read back the running sums that this one wrote.
+
+    add_keys(0, first=True, last=key_tiles == 1)
+    if key_tiles > 2:
+        jax.lax.fori_loop(1, key_tiles - 1, lambda index, _: add_keys(index), None)
+    if key_tiles > 1:
+        add_keys(key_tiles - 1, last=True)
+
+
+def _about_queries(pattern: Pattern, at: Any, axis: int) -> list[Any]:
+    """A tile of queries' examples, places and dropout codes, laid along `axis` of a matrix."""
+    refs = pattern.query_examples, pattern.query_places, pattern.query_codes
+    return [None if ref is None else jnp.expand_dims(ref[at], 1 - axis) for ref in refs]
+
+
+def _about_keys(pattern: Pattern, span: Any, axis: int) -> list[Any]:
+    codes = None if pattern.key_codes is None else pattern.key_codes[span]
+    vectors = pattern.key_examples[span], span.start + jnp.arange(span.size), codes
+    return [None if vector is None else jnp.expand_dims(vector, 1 - axis) for vector in vectors]
+
+
+def _masks(pattern: Pattern, queries: list[Any], keys: list[Any]) -> tuple[jax.Array, jax.Array | None]:
+    """Which pairs are visible, and which survive dropout."""
+    visible = pattern.visible(queries[0] == keys[0], queries[1] - keys[1])
+    return visible, None if queries[2] is None else dropout.keep(queries[2], keys[2], pattern.rate)
+
+
+def _tile(index: Any, size: int) -> Any:
+    return pl.ds(index * size, size)
+
+
+def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.dot(left, right, preferred_element_type=jnp.float32)
+
+
+def _call(
+    kernel: Any,
+    tiling: Tiling,
+    programs: int,
+    pattern: Pattern,
+    inputs: list[Any],
+    outputs: list[Any],
+    scale: float,
+    interpret: bool,
+) -> Any:
+    """Runs `programs` copies of `kernel` on each head of each row. Neighbours share a head, and so the cache."""
+    rows, _, heads, size = inputs[0].shape
+
+    def spec(array: Any) -> pl.BlockSpec:
+        if array.ndim == 4:  # [rows, length, heads, size]
+            return pl.BlockSpec((None, array.shape[1], None, size), lambda part, row: (row, 0, part // programs, 0))
+        if array.ndim == 3:  # [rows, heads, length]
+            return pl.BlockSpec((None, None, array.shape[2]), lambda part, row: (row, part // programs, 0))
+        return pl.BlockSpec((None, array.shape[1]), lambda part, row: (row, 0))
+
+    settings = {"interpret": interpret} if kernel is _backward else {}
+    return pl.pallas_call(
+        functools.partial(kernel, scale=scale, tiling=tiling, **settings),
+        out_shape=[jax.ShapeDtypeStruct(array.shape, array.dtype) for array in outputs],
+        grid=(heads * programs, rows),
+        in_specs=jax.tree.map(spec, (pattern, inputs)),
+        out_specs=[spec(array) for array in outputs],
+        compiler_params=triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
+        interpret=interpret,
+        name=f"attention{kernel.__name__}",
+    )(pattern, inputs)
