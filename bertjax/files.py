@@ -2,20 +2,24 @@
 
 import bz2
 import contextlib
+import functools
 import gzip
+import hashlib
 import io
 import json
 import os
 import re
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeAlias, cast
 
 from etils import epath
 
 from bertjax.errors import UserError
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 
 MAX_LINE_CHARACTERS = 1 << 25
@@ -134,10 +138,36 @@ def write_json(file: PathLike, value: Any) -> None:
     write_text(file, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
+def local_copy(file: PathLike) -> str:
+    """A path on this host, for random access. A remote file is downloaded once, to a folder that goes at exit."""
+    if not is_remote(file):
+        return os.fspath(file)
+    copy = _copy_of(file)
+    if not os.path.exists(copy):
+        with path(file).open("rb") as source, tempfile.NamedTemporaryFile(dir=_copies().name, delete=False) as target:
+            shutil.copyfileobj(source, target, 1 << 24)
+        os.replace(target.name, copy)
+    return copy
+
+
+def drop_local_copy(file: PathLike) -> None:
+    if is_remote(file):
+        path(_copy_of(file)).unlink(missing_ok=True)
+
+
 def check_version(found: object, newest: int, file: PathLike) -> None:
     """Refuses a stored format that this release does not know."""
     if not isinstance(found, int) or found > newest:
         raise UserError(f"{file} has format version {found}; this bertjax reads up to {newest}. Upgrade bertjax.")
+
+
+@functools.cache
+def _copies() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="bertjax-")
+
+
+def _copy_of(file: PathLike) -> str:
+    return os.path.join(_copies().name, hashlib.sha256(os.fsencode(file)).hexdigest())
 
 
 class _RawReader(io.RawIOBase):
