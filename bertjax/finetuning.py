@@ -20,8 +20,8 @@ from bertjax.model import parameters
 from bertjax.model.config import ModelConfig
 from bertjax.model.parameters import Params
 from bertjax.model.task_heads import POSITIONS, Head, TaskModel
-from bertjax.task_config import pick
 from bertjax.tasks import base, batches, losses, outputs, span, splits
+from bertjax.tasks.base import pick
 from bertjax.tasks.forward import make_forward
 from bertjax.tasks.sources import Data
 from bertjax.tasks.splits import TASKS, Splits

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bertjax import batching, files, records
+from bertjax import batching, files, records, task_inference
 from bertjax.batching import Example
 from bertjax.errors import UserError
 from bertjax.interop import loader, publish
@@ -83,6 +83,20 @@ class Model:
         vectors = [result["embedding"] for result in self.stream(inputs, "embed", **options)]
         return np.array(vectors, np.float32).reshape(-1, self.config.hidden_size)
 
+    def classify(self, inputs: Iterable[Any], **options: Any) -> list[Result]:
+        return self.predict(inputs, "classify", **options)
+
+    def answer(self, inputs: Iterable[Any], **options: Any) -> list[Result]:
+        """An input is a (question, context) pair, or a dict with those keys."""
+        return self.predict(inputs, "answer", **options)
+
+    def choose(self, inputs: Iterable[Any], **options: Any) -> list[Result]:
+        """An input is a dict with a `text` and a list of `choices`."""
+        return self.predict(inputs, "choose", **options)
+
+    def tag(self, inputs: Iterable[Any], **options: Any) -> list[Result]:
+        return self.predict(inputs, "tag", **options)
+
     def save(self, folder: files.PathLike, to: str = "huggingface") -> None:
         """Writes a new folder, as `convert` does."""
         publish.write(self.bundle, folder, to)
@@ -145,7 +159,7 @@ def fill_mask(
                 warned = True
             masks = []
             for token_type, text in enumerate(texts):
-                seen = np.sum(at & np.equal(example.token_type_ids, token_type))
+                seen = int(np.sum(at & np.equal(example.token_type_ids, token_type)))
                 for probabilities, ids in itertools.islice(best, seen):
                     guesses = zip(tokenizer.tokens(ids), probabilities.tolist(), strict=True)
                     masks.append([{"token": token, "probability": probability} for token, probability in guesses])
@@ -255,11 +269,22 @@ class TaskSpec:
     check: Callable[[Record], object] = Record.texts  # Refuses a bad input, so that a file can be checked first.
 
 
+_HEAD_OPTIONS = ("max_length", "ensemble")
 TASKS = {
     "tokens": TaskSpec(tokens, ()),
     "fill-mask": TaskSpec(fill_mask, ("masked_lm",), ("max_length", "top_k")),
     "next-sentence": TaskSpec(next_sentence, ("next_sentence", "pooler"), pairs=True, check=_require_pair),
     "embed": TaskSpec(embed, ("encoder",), ("max_length", "pooling", "normalize")),
     "features": TaskSpec(features, ("encoder",), ("max_length", "layers"), pairs=True),
+    "classify": TaskSpec(task_inference.classify, ("classifier",), _HEAD_OPTIONS, pairs=True),
+    "answer": TaskSpec(
+        task_inference.answer,
+        ("span",),
+        (*_HEAD_OPTIONS, "top_k", "null_threshold"),
+        pairs=True,
+        check=task_inference.as_question,
+    ),
+    "choose": TaskSpec(task_inference.choose, ("classifier",), _HEAD_OPTIONS, check=task_inference.as_choice),
+    "tag": TaskSpec(task_inference.tag, ("classifier",), _HEAD_OPTIONS, check=task_inference.as_words),
 }
 HEAD_TASKS = {"classification": "classify", "span": "answer", "choice": "choose", "tagging": "tag"}

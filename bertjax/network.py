@@ -9,10 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from bertjax import batching
+from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle
 from bertjax.model import heads, parameters
+from bertjax.model.axes import MESH_AXES
 from bertjax.model.config import Execution
 from bertjax.model.encoder import Encoder
+from bertjax.model.task_heads import POSITIONS, Head, TaskModel
+from bertjax.tasks.base import Tokens, pick
+from bertjax.tasks.forward import make_forward
+from bertjax.training import sharding
 
 # (parameters, batch) -> one array. It must be hashable, and is compiled once for each shape of batch.
 Function = Callable[..., Any]
@@ -26,6 +32,7 @@ class Network:
         self.params = jax.device_put(parameters.resize_vocabulary(bundle.params, self.config.padded_vocab_size))
         self.batch_tokens = 1024 if jax.default_backend() == "cpu" else 8192
         self._pieces = len(bundle.tokenizer)
+        self._task = bundle.task
         self._compile = functools.cache(_compile)
 
     def run(
@@ -59,6 +66,21 @@ class Network:
         padded = np.pad(hidden, [(0, -len(hidden) % _MASKS_AT_ONCE), (0, 0)])
         chunks = [compiled(self.params, chunk) for chunk in padded.reshape(-1, 1, _MASKS_AT_ONCE, hidden.shape[1])]
         return [best for chunk in jax.device_get(chunks) for best in zip(*chunk, strict=True)][: len(hidden)]
+
+    def task_logits(self, inputs: Sequence[Tokens]) -> list[np.ndarray]:
+        """What the fine-tuned head gives for each input, computed as `finetune` computes it."""
+        with jax.default_matmul_precision("float32"):
+            return self._task_forward(self.params, inputs)
+
+    @functools.cached_property
+    def _task_forward(self) -> Callable[..., list[np.ndarray]]:
+        assert self._task
+        model = TaskModel(
+            self.config, self._task.kind, len(self._task.labels), pick(Head, self._task.settings), self.execution
+        )
+        if missing := sorted(parameters.shapes(model, *POSITIONS).keys() - self.params.keys()):
+            raise UserError(f"The model's head needs {missing[0]} weights, and it has none. Fine-tune it again.")
+        return make_forward(model, sharding.make_mesh(dict.fromkeys(MESH_AXES, 1), jax.local_devices()[:1]))
 
     def _last_layer(self, params: Any, batch: batching.Batch) -> Any:
         return Encoder(self.config, self.execution).apply({"params": params["encoder"]}, batch)

@@ -21,14 +21,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = _parse(sys.argv[1:] if argv is None else argv)
     source = None if flags.input == "-" else flags.input
     _check_paths(source, flags.output)
-    model = _load(flags)
+    model, *ensemble = (_load(name, flags) for name in flags.model)
     task = flags.task or model.default_task
     spec = inference.TASKS[task]
     if source is None and sys.stdin.isatty():
         model.window_tokens = 1  # Answer each line as it is typed.
 
     known = {option for other in inference.TASKS.values() for option in other.options}
-    options = {name: value for name, value in vars(flags).items() if name in known}
+    options = {name: value for name, value in vars(flags).items() if name in known} | {"ensemble": ensemble or None}
     results = model.stream(records.read(source, flags.format, flags.encoding, spec.pairs), task, **options)
     if source and (files.is_remote(source) or os.path.isfile(files.path(source))):  # A pipe can be read only once.
         for record in records.read(source, flags.format, flags.encoding, spec.pairs):
@@ -39,14 +39,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bertjax predict", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--model", required=True, help="a Hugging Face name or folder, a TF1 checkpoint, or a workdir")
+    add(
+        "--model",
+        required=True,
+        action="append",
+        help="a Hugging Face name or folder, a TF1 checkpoint, or a workdir; repeat it for an ensemble of fine-tuned models",
+    )
     add("--task", choices=inference.TASKS, help="default: that of the model's head")
     add("--input", default="-", metavar="FILE", help="one text a line, or JSON lines; default: standard input")
     add("--output", default="-", metavar="FILE", help="default: standard output")
     add("--format", choices=records.FORMATS, help="of the input; default: told from its name and first line")
     add("--encoding", default="utf-8", help="of the input")
     add("--max-length", type=int, metavar="N", help="truncate to this many tokens; default: the model's limit")
-    add("--top-k", type=int, metavar="N", help="fill-mask: guesses for each mask; default: 5")
+    add("--top-k", type=int, metavar="N", help="fill-mask: guesses for each mask, default 5; answer: list the N best")
+    add("--null-threshold", type=float, metavar="X", help="answer: give none when that scores X above the best span")
     add("--pooling", choices=inference.POOLINGS, help="embed: default: the model's own setting, else mean")
     add("--normalize", action=argparse.BooleanOptionalAction, help="embed: scale to length 1")
     add("--layers", type=_integers, metavar="I,J", help="features: default: -1,-2,-3,-4")
@@ -71,12 +77,12 @@ def _check_paths(source: str | None, output: str) -> None:
         raise UserError(f"--output would overwrite the input, {source}.")
 
 
-def _load(flags: argparse.Namespace) -> inference.Model:
+def _load(name: str, flags: argparse.Namespace) -> inference.Model:
     casing = {"lowercase": flags.lowercase, "strip_accents": flags.strip_accents}
     if flags.task != "tokens":
-        return inference.load(flags.model, **casing)
+        return inference.load(name, **casing)
     # A bare vocabulary will do, and it has no config of its own.
-    tokenizer = loader.load_tokenizer(flags.model, **casing)
+    tokenizer = loader.load_tokenizer(name, **casing)
     return inference.Model(Bundle(ModelConfig(vocab_size=len(tokenizer)), tokenizer), window_tokens=1)
 
 

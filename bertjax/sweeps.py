@@ -12,8 +12,8 @@ from bertjax.config import as_dict, stock
 from bertjax.errors import UserError
 from bertjax.finetuning import RESULTS, Inputs, Results
 from bertjax.interop import huggingface
-from bertjax.task_config import pick
 from bertjax.tasks import outputs, splits
+from bertjax.tasks.base import pick
 from bertjax.tasks.sources import Data
 from bertjax.training import workdir
 

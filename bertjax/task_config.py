@@ -1,8 +1,7 @@
 """The config keys of fine-tuning, and their defaults. docs/fine-tuning.md explains each."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
@@ -11,8 +10,6 @@ from bertjax.config import common_defaults
 from bertjax.model.task_heads import Head
 from bertjax.tasks.base import Settings
 from bertjax.tasks.sources import Data
-
-T = TypeVar("T")
 
 
 def defaults(kind: str = "classification", metric: str = "", glue: str = "", **data: Any) -> ConfigDict:
@@ -33,11 +30,7 @@ def defaults(kind: str = "classification", metric: str = "", glue: str = "", **d
         head=ConfigDict(dataclasses.asdict(Head()) | {"pooling": "auto"}),
         sweep=ConfigDict({"learning_rates": (), "batch_sizes": (), "epochs": (), "restarts": 1, "glue_tasks": ()}),
     )
+    # Without bias correction Adam's steps are up to six times too long for the whole of a short run.
+    config.optimizer.name = "adamw"
     config.data.update(dataclasses.asdict(Data(**data)))
     return config.lock()
-
-
-def pick(kind: type[T], values: Mapping[str, Any], **overrides: Any) -> T:
-    """A dataclass from the entries of `values` that are its fields."""
-    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    return kind(**{name: value for name, value in values.items() if name in names} | overrides)

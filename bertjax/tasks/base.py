@@ -1,8 +1,9 @@
 """What the four kinds of task have in common. None of it needs JAX."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,7 +13,10 @@ from bertjax.text.tokenizer import Tokenizer
 
 MIN_LENGTH = 8
 
+T = TypeVar("T")
 Prediction = dict[str, Any]  # One line of `predict`'s output.
+
+log = logging.getLogger(__name__)
 
 
 class Tokens(NamedTuple):
@@ -87,6 +91,12 @@ class Task(Protocol):
     ) -> dict[str, float]: ...
 
 
+def pick(kind: type[T], values: Mapping[str, Any], **overrides: Any) -> T:
+    """A dataclass from the entries of `values` that are its fields."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in values.items() if name in names} | overrides)
+
+
 def join(tokenizer: Tokenizer, first: Sequence[int], second: Sequence[int] | None = None) -> Tokens:
     ids = [tokenizer.cls_id, *first, tokenizer.sep_id, *(() if second is None else (*second, tokenizer.sep_id))]
     return Tokens(np.array(ids, np.int32), len(first) + 2)
@@ -101,6 +111,11 @@ def encode(setup: Setup, text: str, text_pair: str | None) -> tuple[Tokens, bool
     second, budget = tokenizer.encode(text_pair).ids, length - 3
     kept = min(len(first), max(budget - len(second), (budget + 1) // 2))
     return join(tokenizer, first[:kept], second[: budget - kept]), len(first) + len(second) > budget
+
+
+def report_truncation(was_cut: Sequence[bool], setup: Setup) -> None:
+    if count := sum(was_cut):
+        log.warning("%d of %d training texts are cut to max_length=%d.", count, len(was_cut), setup.settings.max_length)
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

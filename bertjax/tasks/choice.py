@@ -60,14 +60,19 @@ def find_labels(splits: Mapping[str, Sequence[Example]], data: Data) -> tuple[st
 
 
 def items(examples: Sequence[Example], setup: Setup) -> list[Item]:
-    return [Item(_inputs(example, setup), example.label) for example in examples]
+    encoded = [_encode(example, setup) for example in examples]
+    base.report_truncation([was_cut for choices in encoded for _, was_cut in choices], setup)
+    return [
+        Item(tuple(tokens for tokens, _ in choices), example.label)
+        for example, choices in zip(examples, encoded, strict=True)
+    ]
 
 
 def predict(examples: Sequence[Example], models: Sequence[Model]) -> list[Prediction]:
     ends = np.cumsum([len(example.choices) for example in examples])[:-1]
     each = []
     for model in models:
-        logits = model.logits([tokens for example in examples for tokens in _inputs(example, model.setup)])
+        logits = model.logits([tokens for example in examples for tokens, _ in _encode(example, model.setup)])
         each.append([base.softmax(scores) for scores in np.split(np.concatenate(logits), ends)])
     means = (np.mean(probabilities, 0) for probabilities in zip(*each, strict=True))
     return [{"label": int(mean.argmax()), "probabilities": mean.tolist()} for mean in means]
@@ -78,8 +83,8 @@ def score(examples: Sequence[Example], predictions: Sequence[Prediction], labels
     return {"accuracy": sum(right) / len(right)}
 
 
-def _inputs(example: Example, setup: Setup) -> tuple[Tokens, ...]:
-    return tuple(base.encode(setup, example.text, choice)[0] for choice in example.choices)
+def _encode(example: Example, setup: Setup) -> list[tuple[Tokens, bool]]:
+    return [base.encode(setup, example.text, choice) for choice in example.choices]
 
 
 def _choices(row: tables.Row, columns: str) -> list[str]:

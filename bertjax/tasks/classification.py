@@ -70,9 +70,11 @@ def find_labels(splits: Mapping[str, Sequence[Example]], data: Data) -> tuple[st
 
 def items(examples: Sequence[Example], setup: Setup) -> list[Item]:
     classes: dict[Any, int] = {label: index for index, label in enumerate(setup.labels)}
+    encoded = [base.encode(setup, example.text, example.text_pair) for example in examples]
+    base.report_truncation([was_cut for _, was_cut in encoded], setup)
     return [
         Item((tokens,), example.label if len(classes) == 1 else classes[example.label])
-        for example, tokens in zip(examples, _inputs(examples, setup), strict=True)
+        for example, (tokens, _) in zip(examples, encoded, strict=True)
     ]
 
 
@@ -98,10 +100,7 @@ def score(examples: Sequence[Example], predictions: Sequence[Prediction], labels
 
 
 def _inputs(examples: Sequence[Example], setup: Setup) -> list[Tokens]:
-    encoded = [base.encode(setup, example.text, example.text_pair) for example in examples]
-    if cut := sum(was_cut for _, was_cut in encoded):
-        log.info("%d of %d texts were cut to max_length=%d.", cut, len(examples), setup.settings.max_length)
-    return [tokens for tokens, _ in encoded]
+    return [base.encode(setup, example.text, example.text_pair)[0] for example in examples]
 
 
 def _label(value: Any, known: Sequence[str], where: str) -> str | None:
