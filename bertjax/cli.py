@@ -13,7 +13,7 @@ Main = Callable[[Sequence[str] | None], None]
 
 def run(main: Main, argv: Sequence[str] | None = None) -> int:
     """Runs a command's `main` and returns its exit code."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     log = logging.getLogger("bertjax")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())

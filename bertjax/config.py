@@ -92,7 +92,6 @@ def pretraining_defaults() -> ConfigDict:
         short_seq_prob=0.1,
         held_out=0.01,
         eval_rows=2048,
-        records="",
         shuffle=True,
         parallel=True,
     )

@@ -77,7 +77,7 @@ def next_tokens(rows: Rows) -> Rows:
 
 
 def _choose(example: np.ndarray, sizes: np.ndarray, wanted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Takes each example's words in random order, skipping any that would exceed its count. Returns which were taken."""
+    """Which words are taken: each example's in random order, skipping any that would exceed its count."""
     # One sort of (example, noise, index) packed in 64 bits is several times faster than an argsort.
     index_bits, example_bits = len(sizes).bit_length(), len(wanted).bit_length()
     noise = rng.integers(1 << (63 - index_bits - example_bits), size=len(sizes))

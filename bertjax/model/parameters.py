@@ -8,6 +8,7 @@ A dense layer has `kernel` [in, out] and `bias`; a norm has `scale` and `bias`. 
 layer as its first axis. In memory and in checkpoints the vocabulary is padded; in model files it is not.
 """
 
+import logging
 import math
 import zlib
 from typing import Any
@@ -24,6 +25,8 @@ from bertjax.model.heads import PreTraining
 Params = dict[str, Any]
 
 BY_VOCABULARY = ("encoder/embeddings/word", "masked_lm/bias")
+
+log = logging.getLogger(__name__)
 
 
 def flatten(params: Params) -> dict[str, Any]:
@@ -70,6 +73,15 @@ def initialize(shapes: Params, config: ModelConfig, seed: int) -> Params:
         return values
 
     return unflatten({name: draw(name, leaf.shape) for name, leaf in flatten(shapes).items()})
+
+
+def start_from(given: Params | None, shapes: Params, config: ModelConfig, seed: int) -> Params:
+    """A loaded model's parts where it has them, padded for training, and random ones for the rest."""
+    kept = {name: part for name, part in (given or {}).items() if name in shapes}
+    fresh = {name: part for name, part in shapes.items() if name not in kept}
+    if given and fresh:
+        log.info("The initial model has no %s, so these start from random values.", ", ".join(fresh))
+    return resize_vocabulary(kept, config.padded_vocab_size) | initialize(fresh, config, seed)
 
 
 def resize_vocabulary(params: Params, size: int) -> Params:

@@ -4,6 +4,8 @@ Besides the encoder's inputs, a batch has `masked_positions`, `masked_ids` and `
 and may have `cls_positions`, `next_sentence_labels` and `next_sentence_weights` [rows, examples].
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -27,6 +29,7 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, weights: jax.Array, pref
     }
 
 
+@functools.cache  # The same function each time, so that `jit` compiles it once.
 def make_loss(config: ModelConfig, execution: Execution) -> Loss:
     model = PreTraining(config, execution)
 

@@ -8,18 +8,17 @@ _ABBREVIATIONS = frozenset(
     "No Nos Nr Vol vol Fig fig Eq pp ca cf vs al approx bzw Jan Feb Aug Sept Oct Nov Dec".split()
 )
 # A Latin stop needs a space after it. Chinese, Japanese, Devanagari, Arabic, Armenian and Ethiopic stops do not.
-_STOP = re.compile(
-    rf"[.!?。！？｡।॥؟۔։።](?:(?<=[.!?])[{_CLOSERS}]{{0,4}}\s++(?![a-z])|(?<![.!?])[。！？{_CLOSERS}]{{0,4}}\s*+)"
-)
+_STOP = re.compile(rf"[.!?。！？｡।॥؟۔։።](?:(?<=[.!?])[{_CLOSERS}]{{0,4}}\s++|(?<![.!?])[。！？{_CLOSERS}]{{0,4}}\s*+)")
 _ENDS_SENTENCE = re.compile(rf"[.!?:。！？｡।॥؟۔։።][{_CLOSERS}_*]{{0,4}}$")
 
 
 def split(paragraph: str) -> list[str]:
     """The sentences of a paragraph. Only whitespace is lost between them."""
     sentences, start = [], 0
+    has_capitals = not paragraph.islower()
     for stop in _STOP.finditer(paragraph):
         at, end = stop.span()
-        if paragraph[at] in ".!?" and paragraph[end : end + 1].islower():
+        if has_capitals and paragraph[at] in ".!?" and paragraph[end : end + 1].islower():
             continue
         if paragraph[at] == "." and _is_abbreviation(paragraph[max(at - 8, start) : at]):
             continue

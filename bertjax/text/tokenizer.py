@@ -58,6 +58,9 @@ class Normalizer:
 
     def split_chunk(self, chunk: str) -> Iterator[tuple[str, list[Span]]]:
         """Yields each normalised word of a chunk, with the span of the chunk behind each of its characters."""
+        if chunk.isascii() and chunk.isalnum():  # Most of any English text.
+            yield self._fold(chunk), [(index, index + 1) for index in range(len(chunk))]
+            return
         visible = [index for index, character in enumerate(chunk) if not is_invisible(character)]
         # Folding depends on context (final sigma, the order of marks), but a character's folded length does not.
         text = self._fold("".join(chunk[index] for index in visible))
@@ -128,12 +131,12 @@ class Tokenizer:
     def _encode_chunk(self, chunk: str) -> Encoding:
         encoding = Encoding([], [])
         for word, spans in self.normalizer.split_chunk(chunk):
-            for piece_id, start, end in self._word_pieces(word):
+            for piece_id, start, end in self.word_pieces(word):
                 encoding.ids.append(piece_id)
                 encoding.offsets.append((spans[start][0], spans[end - 1][1]))
         return encoding
 
-    def _word_pieces(self, word: str) -> list[tuple[int, int, int]]:
+    def word_pieces(self, word: str) -> list[tuple[int, int, int]]:
         """Greedy longest match, as (id, start, end). If any part fails, the whole word is unknown."""
         unknown = [(self.unk_id, 0, len(word))]
         if len(word) > MAX_WORD_CHARACTERS:

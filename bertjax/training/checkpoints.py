@@ -169,7 +169,7 @@ def _parts(state: State) -> dict[str, Any]:
 
 @jax.jit
 def _inspect(parts: Any) -> tuple[jax.Array, jax.Array]:
-    """The sum of all values' bits, which wraps around and so does not depend on the mesh; and whether all are finite."""
+    """The sum of all values' bits, which wraps around and so is the same on any mesh; and whether all are finite."""
     leaves = jax.tree.leaves(parts)
     sums = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in leaves]
     return jnp.stack(sums).sum(), jnp.isfinite(sum((leaf * 0).sum() for leaf in leaves))

@@ -1,0 +1,1 @@
+"""What a run needs from its hardware, worked out before it starts."""

@@ -1,0 +1,57 @@
+"""A quick estimate of a training step's memory on one device, and the accumulation that makes it fit.
+
+The byte counts of activations are fitted to the TPU compiler's own figures for plain attention.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+
+from bertjax.model import parameters
+from bertjax.model.config import Execution, ModelConfig
+from bertjax.recipe import Phase
+from bertjax.training import sharding
+
+HEADROOM = 0.8  # The share of a device's memory that an automatic choice may plan on.
+
+
+def parameter_counts(model: ModelConfig, mesh: Mapping[str, int], stored: bool) -> tuple[float, float]:
+    """Parameters on one device: those in the layers' kernels, and the rest."""
+    counts = [0.0, 0.0]
+    for name, shape in _shapes(model).items():
+        spec = sharding.parameter_spec(name, shape, mesh, stored)
+        used = [axis for part in spec if part for axis in ([part] if isinstance(part, str) else part)]
+        counts[len(shape) != 3] += math.prod(shape) / math.prod(mesh[axis] for axis in used)
+    return counts[0], counts[1]
+
+
+def estimate(phase: Phase, execution: Execution, mesh: Mapping[str, int], accumulation: int) -> float:
+    """Bytes on one device."""
+    model, length, split = phase.model, phase.rows.length, mesh["model"]
+    width = 2 if execution.dtype == "bfloat16" else 4
+    stored = sum(parameter_counts(model, mesh, stored=True))
+    kernels, others = parameter_counts(model, mesh, stored=False)
+    weights = (12 + 4 * (accumulation > 1)) * stored + 2 * (width * kernels + 4 * others)
+
+    rows = phase.batch_size / sharding.replicas(mesh) / accumulation
+    scores = model.num_attention_heads * length / split * (4 + width)
+    inner = (model.intermediate_size * (5 + model.gated) + 4 * model.hidden_size) / split * width
+    layer = 24 * model.hidden_size + inner + scores * (length <= 1024)
+    kept = 4 * model.hidden_size if execution.remat else layer
+    logits = phase.rows.shapes()["masked_ids"][0] * model.padded_vocab_size / split * 6
+    working = layer * length + scores * min(length, 1024) + logits
+    return weights + rows * (model.num_hidden_layers * kept * length + working)
+
+
+def accumulation(phase: Phase, execution: Execution, mesh: Mapping[str, int], requested: int, limit: float) -> int:
+    """Checks that the batch splits. For a request of 0, returns the fewest micro-batches that fit in `limit` bytes."""
+    name = "batch_size" if phase.number == 1 else f"Phase {phase.number}'s batch_size"
+    sharding.check_batch(phase.batch_size, mesh, requested or 1, name)
+    rows = phase.batch_size // sharding.replicas(mesh)
+    choices = [requested] if requested else [parts for parts in range(1, rows + 1) if rows % parts == 0]
+    return next((n for n in choices if estimate(phase, execution, mesh, n) <= HEADROOM * limit), choices[-1])
+
+
+@functools.cache
+def _shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
+    return {name: leaf.shape for name, leaf in parameters.flatten(parameters.pretraining_shapes(model)).items()}

@@ -1,0 +1,22 @@
+"""Pre-trains BERT from raw text to a Hugging Face folder. Running it again resumes."""
+
+import sys
+from collections.abc import Sequence
+
+from bertjax import cli, cluster, config
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.config_parser("train", __doc__)
+    cli.add_workdir(parser)
+    cluster.add_flags(parser)
+    flags, overrides = cli.parse(parser, argv)
+    settings = config.load(flags.config, overrides)
+
+    from bertjax import pretraining  # After the quick checks, since JAX takes seconds to load.
+
+    cluster.run(flags, lambda: pretraining.pretrain(settings, cli.workdir(flags)))
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main))
