@@ -18,8 +18,9 @@ from bertjax.interop import config_files, huggingface, loader
 from bertjax.interop.bundle import Bundle, Task
 from bertjax.model import parameters
 from bertjax.model.config import ModelConfig
+from bertjax.model.head_config import Head
 from bertjax.model.parameters import Params
-from bertjax.model.task_heads import POSITIONS, Head, TaskModel
+from bertjax.model.task_heads import POSITIONS, TaskModel
 from bertjax.tasks import base, batches, losses, outputs, span, splits
 from bertjax.tasks.base import pick
 from bertjax.tasks.forward import make_forward

@@ -15,7 +15,8 @@ from bertjax.model import heads, parameters
 from bertjax.model.axes import MESH_AXES
 from bertjax.model.config import Execution
 from bertjax.model.encoder import Encoder
-from bertjax.model.task_heads import POSITIONS, Head, TaskModel
+from bertjax.model.head_config import Head
+from bertjax.model.task_heads import POSITIONS, TaskModel
 from bertjax.tasks.base import Tokens, pick
 from bertjax.tasks.forward import make_forward
 from bertjax.training import sharding

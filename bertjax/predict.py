@@ -43,7 +43,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "--model",
         required=True,
         action="append",
-        help="a Hugging Face name or folder, a TF1 checkpoint, or a workdir; repeat it for an ensemble of fine-tuned models",
+        help="a Hugging Face name or folder, a TF1 checkpoint, or a workdir; repeat it for an ensemble",
     )
     add("--task", choices=inference.TASKS, help="default: that of the model's head")
     add("--input", default="-", metavar="FILE", help="one text a line, or JSON lines; default: standard input")

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from bertjax.config import common_defaults
-from bertjax.model.task_heads import Head
+from bertjax.model.head_config import Head
 from bertjax.tasks.base import Settings
 from bertjax.tasks.sources import Data
 

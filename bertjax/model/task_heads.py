@@ -1,46 +1,18 @@
 """The encoder with a task's head on top."""
 
-import dataclasses
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bertjax.errors import UserError
 from bertjax.model import dropout
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
+from bertjax.model.head_config import ONE_LAYER, SEVERAL_LAYERS, Head
 from bertjax.model.heads import Transform, pool
 from bertjax.model.layers import UNSET, Batch, dense, gather
 
 # [rows, inputs]: where each of a row's packed inputs begins and ends.
 POSITIONS = ("first_positions", "last_positions")
-
-POOLINGS = ("cls", "mean", "last")
-# The paper's Table 7, as slices of the blocks' outputs. A model with fewer than four blocks gives all that it has.
-_SEVERAL_LAYERS = {"sum_last_four": slice(-4, None), "concat_last_four": slice(-4, None), "sum_all": slice(None)}
-_ONE_LAYER = {"last": -1, "second_to_last": -2, "embeddings": 0}
-
-
-@dataclasses.dataclass(frozen=True)
-class Head:
-    """The `head.*` keys. The defaults are the paper's fine-tuning, and transformers'."""
-
-    pooling: str = "cls"  # How a whole input becomes one vector, for classification and choice.
-    features: str = "last"
-    freeze_encoder: bool = False
-    bilstm_layers: int = 0
-    bilstm_size: int = 768  # Both directions together.
-    dropout: float = 0.1
-
-    def __post_init__(self) -> None:
-        for name, allowed in (("pooling", POOLINGS), ("features", (*_ONE_LAYER, *_SEVERAL_LAYERS))):
-            if getattr(self, name) not in allowed:
-                raise UserError(f"head.{name}={getattr(self, name)!r} is not one of {', '.join(allowed)}.")
-        if self.bilstm_size < 2 or self.bilstm_size % 2:
-            raise UserError(f"head.bilstm_size={self.bilstm_size} must be even, as each direction gets half.")
-        if self.dropout >= 1:
-            raise UserError(f"head.dropout={self.dropout} must be below 1.")
 
 
 class LSTM(nn.Module):
@@ -145,8 +117,8 @@ class TaskModel(nn.Module):
         if features == "last":
             return encoder(batch, keys, positions)
         layers = encoder.all_layers(batch, keys)
-        if features in _ONE_LAYER:
-            return gather(layers[_ONE_LAYER[features]], positions)
-        layers = layers[1:][_SEVERAL_LAYERS[features]]
+        if features in ONE_LAYER:
+            return gather(layers[ONE_LAYER[features]], positions)
+        layers = layers[1:][SEVERAL_LAYERS[features]]
         joined = LayerSum(name="layer_sum")(layers) if features.startswith("sum") else jnp.concatenate(list(layers), -1)
         return gather(joined, positions)
