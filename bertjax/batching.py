@@ -86,7 +86,7 @@ def run(
             chosen, rows = rows[:count], rows[count:]
             batch = _batch([[examples[index] for index in row] for row in chosen], count, length)
             started.append((chosen, function(batch)))
-    results = {}
+    results: dict[int, np.ndarray] = {}
     for chosen, output in started:  # Only now wait, so that the device always has a batch queued.
         for row, values in zip(chosen, np.asarray(output), strict=False):
             ends = np.cumsum([len(examples[index].input_ids) for index in row])

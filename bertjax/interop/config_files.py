@@ -244,7 +244,7 @@ def _from_modernbert(fields: Fields, source: object) -> Fields:
 
 
 def _activation(fields: Fields, key: str) -> str:
-    name = fields.get(key, "gelu")
+    name: str = fields.get(key, "gelu")
     return _THEIR_ACTIVATIONS.get(name, name)
 
 

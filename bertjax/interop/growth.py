@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def read_words(file: files.PathLike, tokenizer: Tokenizer, encoding: str = "utf-8") -> list[str]:
     """The words of a list, one a line, as the tokenizer normalises them, without those that it has already."""
-    words = {}
+    words: dict[str, None] = {}
     for number, line in files.read_lines(file, encoding):
         parts = tokenizer.normalizer.words(line)
         if len(parts) > 1:

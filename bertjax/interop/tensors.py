@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def flatten(params: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """As `model.parameters.flatten`, which would cost every conversion an import of JAX and Flax."""
-    flat = {}
+    flat: dict[str, np.ndarray] = {}
     for name, value in params.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}/{inner}": leaf for inner, leaf in flatten(value).items()}

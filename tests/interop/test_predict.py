@@ -1,0 +1,190 @@
+import dataclasses
+import io
+import itertools
+import json
+import subprocess
+import sys
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import bertjax
+from bertjax import batching, predict
+from bertjax.errors import UserError
+from bertjax.interop import huggingface
+from bertjax.interop.bundle import Embedding
+from bertjax.text.tokenizer import Encoding
+
+TEXTS = ["Hello Émile", "the cat sat . " * 17, "", "on the mat"]
+
+
+@pytest.fixture(scope="module")
+def model(make):
+    return bertjax.Model(make(vocab_size=100))  # The table has more rows than there are pieces.
+
+
+@pytest.fixture
+def run(command, folder, tmp_path):
+    """Runs predict on a file with this content, and returns (exit code, results, log)."""
+
+    def run(content, *flags, name="in.txt"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        code, output, log = command(predict, "--model", folder, "--input", tmp_path / name, *flags)
+        return code, [json.loads(line) for line in output.splitlines()], log
+
+    return run
+
+
+def test_tokens_have_offsets_and_a_literal_mask_is_plain_text(run):
+    _, (result,), _ = run(" Émile cats [MASK]", "--task=tokens")
+    assert result["tokens"] == ["[CLS]", "Émile", "cat", "##s", "[", "[UNK]", "]", "[SEP]"]
+    assert result["input_ids"][:2] == [5, 67]
+    assert result["offsets"] == [[0, 0], [1, 6], [7, 10], [10, 11], [12, 13], [13, 17], [17, 18], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("in.txt", "\ufeff" + "\r\n".join(TEXTS), ()),
+        ("in.txt", "\n".join(TEXTS).encode("cp1252"), ("--encoding", "cp1252")),
+        ("in.tsv", "\n".join(TEXTS), ("--format", "text")),
+        ("IN.JSONL", "\n \n".join(json.dumps({"id": 1, "text": text, "text_pair": None}) for text in TEXTS), ()),
+        ("unnamed", "\n" + "\n".join(json.dumps({"Text ": text}) for text in TEXTS), ()),
+    ],
+    ids=["windows", "encoding", "format", "jsonl", "detected"],
+)
+def test_ordinary_variation_changes_nothing(run, name, content, flags):
+    clean = run("\n".join(TEXTS) + "\n", "--task=tokens")
+    assert len(clean[1]) == len(TEXTS)
+    assert run(content, "--task=tokens", *flags, name=name) == clean
+
+
+def test_standard_input_and_an_output_file(command, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'{"question": "cat", "context": "mat"}')))
+    output = tmp_path / "new/out.jsonl"
+    assert command(predict, "--model", folder / "vocab.txt", "--task=tokens", "--output", output) == (0, "", "")
+    assert json.loads(output.read_text())["tokens"] == ["[CLS]", "cat", "[SEP]", "mat", "[SEP]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags", "message"),
+    [
+        ("in.txt", b"cat\n\xc9mile", (), "line 2, is not utf-8"),
+        ("in.jsonl", '{"text": "cat"}\n{"text": "ca', (), "line 2, is not valid JSON"),
+        ("in.jsonl", '{"text": "cat"}\n{"sentence": "cat"}', (), "line 2 has no 'text'. Its keys are 'sentence'"),
+        ("in.jsonl", '{"text": 5}', (), "must be a string"),
+        ("in.txt", '[{"text": "cat"}]', (), "not a JSON object"),
+        ("in.csv", "id,text", (), "looks like a table"),
+        ("in.txt", "cat ||| mat\ncat", ("--task=next-sentence",), "line 2 has one text"),
+        ("in.txt", "cat", ("--max-length=81",), "max_length=81 is longer than model.max_position_embeddings=80"),
+        ("in.txt", "cat", ("--max-length=2",), "at least 3"),
+        ("in.txt", "cat", ("--top-k=0",), "at least 1"),
+        ("in.txt", "cat", ("--pooling=cls",), "fill-mask has no option pooling"),
+        ("in.txt", "cat", ("--task=features", "--layers", "-1,-3"), "from -2 to 1"),
+    ],
+)
+def test_bad_input_is_refused_before_any_output(run, name, content, flags, message):
+    code, results, log = run(content, *flags, name=name)
+    assert (code, results) == (1, []) and message in log
+
+
+def test_the_input_is_never_overwritten(run, tmp_path):
+    assert run("cat", "--output", tmp_path / "in.txt")[0] == 1
+    assert (tmp_path / "in.txt").read_text() == "cat"
+
+
+def test_an_untrained_head_is_refused(make):
+    model = bertjax.Model(make(heads=("pooler",)))
+    assert model.default_task == "embed"
+    for task in ("fill-mask", "next-sentence"):
+        with pytest.raises(UserError, match="has none"):
+            model.predict([("cat", "[MASK]")], task)
+    with pytest.raises(UserError, match="left to right"):
+        bertjax.Model(make(causal=True)).predict("[MASK]", "fill-mask")
+
+
+def test_results_keep_their_order_and_do_not_depend_on_their_neighbours(model):
+    texts = TEXTS + ["cat " * (index % 13) + "mat" for index in range(60)]
+    together = model.embed(texts)
+    np.testing.assert_allclose(together, np.concatenate([model.embed(text) for text in texts]), atol=1e-5)
+    np.testing.assert_array_equal(together, model.embed(texts))
+    assert len(np.unique(together.round(3), axis=0)) == len(set(texts))
+
+
+def test_fill_mask_guesses_only_real_pieces_and_keeps_a_place_for_masks_cut_off(model, caplog):
+    inputs = ["no mask", ("[MASK] cat cat cat cat [MASK]", "a[MASK]"), "[MASK]" * 4]
+    none, cut, four = model.predict(inputs, top_k=1000, max_length=9)
+    assert none == {"masks": []} and "Input 1 has no [MASK]" in caplog.text
+    assert list(map(len, cut["masks"])) == [74, 0, 74] and cut["truncated"] == 2
+    probabilities = [guess["probability"] for guess in four["masks"][3]]
+    assert probabilities == sorted(probabilities, reverse=True) and sum(probabilities) == pytest.approx(1, abs=1e-5)
+
+
+def test_truncation_is_reported(model, caplog):
+    results = model.predict(["cat", "cat " * 100, "cat " * 78, "cat " * 79], "embed")
+    assert [result.get("truncated") for result in results] == [None, 22, None, 1]
+    assert "Input 2 has 102 tokens" in caplog.text and "2 of 4 inputs" in caplog.text
+    np.testing.assert_array_equal(results[1]["embedding"], results[2]["embedding"])
+
+
+def test_a_folders_own_embedding_settings_are_followed_or_refused(model, folder):
+    own = bertjax.Model(dataclasses.replace(model.bundle, embedding=Embedding("cls", True, 4, lowercase=True)))
+    own.network = model.network
+    first = model.predict("hello cat", "features", layers=[-1])[0]["features"][0]["layers"][0]["values"]
+    np.testing.assert_allclose(own.embed("HELLO cat mat")[0], first / np.linalg.norm(first), atol=1e-5)
+
+    huggingface.save(own.bundle, folder)
+    (folder / "modules.json").write_text((folder / "modules.json").read_text().replace("Normalize", "Dense"))
+    with pytest.raises(UserError, match="a Dense module"):
+        bertjax.load(folder).embed("cat")
+
+
+def test_input_is_read_one_window_ahead(model):
+    read = itertools.count()
+    results = model.stream(("cat " * 60 for _ in read), "embed")
+    next(results)
+    assert next(read) == model.window_tokens // 62 + 1
+
+
+@hypothesis.given(st.lists(st.integers(0, 20), min_size=1, max_size=2), st.integers(3, 30))
+def test_truncation_is_the_originals(model, lengths, max_length):
+    texts = [Encoding(list(range(10, 10 + length)), [(0, 1)] * length) for length in lengths]
+    kept = [list(text.ids) for text in texts]
+    while sum(map(len, kept)) > max_length - 1 - len(kept):
+        max(reversed(kept), key=len).pop()
+    example = batching.lay_out(model.tokenizer, texts, max_length)
+    assert example.input_ids == [5, *(piece for ids in kept for piece in (*ids, 6))]
+    assert example.token_type_ids.count(0) == len(kept[0]) + 2
+
+
+@hypothesis.given(st.lists(st.integers(1, 512), max_size=80), st.booleans())
+def test_batches_return_each_example_and_come_in_few_shapes(lengths, pack):
+    examples = [batching.Example([index + 1] * length, [0] * length, []) for index, length in enumerate(lengths)]
+    shapes = set()
+    results = batching.run(
+        lambda batch: shapes.add(batch["input_ids"].shape) or batch["input_ids"], examples, 1024, pack
+    )
+    assert [ids[ids > 0].tolist() for ids in results] == [example.input_ids for example in examples]
+    assert shapes <= {(rows, length) for length in (32, 64, 128, 256, 512) for rows in (1, 1024 // length)}
+
+
+def test_a_new_process_gives_the_same_output_and_imports_only_what_it_needs(model, tmp_path):
+    model.save(tmp_path / "model")
+    (tmp_path / "in.txt").write_text("the cat")
+    script = """if True:
+        import sys
+        from bertjax import predict
+        predict.main(["--task=tokens", *sys.argv[1:]])
+        assert not {"jax", "flax", "tensorflow", "huggingface_hub"} & sys.modules.keys()
+        predict.main(["--task=embed", *sys.argv[1:]])
+        assert not {"tensorflow", "torch", "ml_collections", "huggingface_hub"} & sys.modules.keys()
+    """
+    flags = ["--model", tmp_path / "model", "--input", tmp_path / "in.txt"]
+    output = subprocess.run([sys.executable, "-c", script, *flags], check=True, stdout=subprocess.PIPE).stdout
+    assert json.loads(output.splitlines()[1])["embedding"] == model.embed("the cat")[0].tolist()
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(bertjax, name)) for name in bertjax.__all__)
