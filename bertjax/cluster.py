@@ -60,14 +60,14 @@ def _settings(flags: argparse.Namespace, environment: Any) -> dict[str, Any] | N
         return settings | dict(zip(names, by_hand, strict=True)) | {"cluster_detection_method": "deactivate"}
     if any(int(environment.get(name, 1)) > 1 for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")):
         return settings
-    if environment.get("JAX_PLATFORMS", "").startswith(("cpu", "cuda")) or not _has_tpu():
+    if environment.get("JAX_PLATFORMS", "").startswith(("cpu", "cuda")) or not has_tpu():
         return None
     # GKE and notebooks list the workers here. On a TPU VM it is unset, and JAX asks the metadata server.
     alone = "," not in environment.get("TPU_WORKER_HOSTNAMES", ",") and "MEGASCALE_NUM_SLICES" not in environment
     return None if alone else settings
 
 
-def _has_tpu() -> bool:
+def has_tpu() -> bool:
     from jax._src import hardware_utils
 
     return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0

@@ -47,8 +47,7 @@ def prepare(config: ConfigDict, workdir: str) -> None:
 
 
 def open_inputs(config: ConfigDict, workdir: files.Path, weights: bool) -> Inputs:
-    if "phases" not in config:
-        raise UserError("This is a fine-tuning config. Run it with `bertjax finetune`.")
+    recipes.check_is_pretraining(config)
     data = config.data
     sources = corpus.open_sources(data.corpus, corpus.Reading(data.layout, data.encoding, data.text_key))
     if data.weights and (
@@ -126,6 +125,7 @@ def open_pipelines(
     ]
     rows = [(phase.stop - phase.start) * phase.batch_size for phase in recipe.phases]
     report = summary.summarize(parts, tokenizer, list(zip(rows, (p.per_row for p in pipelines), strict=True)))
+    report["token_slots"] = recipe.token_slots()
     hosts.first(lambda: summary.announce(report, config.next_sentence))
     for folder in (workdir, inputs.store):  # `plan` knows only the store.
         hosts.first(lambda folder=folder: files.write_json(folder / "corpus.json", report))  # type: ignore[misc]

@@ -47,6 +47,7 @@ def pretrain(config: ConfigDict, workdir_name: str) -> None:
     records = Records(inputs.sources) if inputs.sources[0].holds_records() else None
     recipe = recipes.from_config(config, inputs.model, None if records is None else records.length)
 
+    attention_choice.check_name(config.attention)
     mesh = sharding.make_mesh(sharding.mesh_shape(config.mesh, jax.device_count(), inputs.model))
     device = mesh.local_devices[0]
     execution = hardware.execution(device.platform, config.precision, config.remat)
@@ -180,7 +181,8 @@ def _records_feed(config: ConfigDict, phase: recipes.Phase, records: Records) ->
 def _describe(phase: recipes.Phase, feed: Feed, mesh: Mesh, accumulation: int) -> str:
     return (
         f"Phase {phase.number}: steps {phase.start + 1:,} to {phase.stop:,}. A step is {phase.batch_size:,} rows of "
-        f"{phase.rows.length} tokens {feed.contents}; {len(sharding.local_rows(mesh, phase.batch_size)):,} rows a host, "
+        f"{phase.rows.length} tokens {feed.contents}; "
+        f"{len(sharding.local_rows(mesh, phase.batch_size)):,} rows a host, "
         f"{phase.batch_size // sharding.replicas(mesh.shape):,} a device, in {accumulation} micro-batch(es)."
     )
 

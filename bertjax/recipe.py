@@ -33,12 +33,20 @@ class Recipe:
     optimizer: Optimizer
     schedule_per_phase: bool
 
+    def token_slots(self) -> int:
+        return sum((phase.stop - phase.start) * phase.batch_size * phase.rows.length for phase in self.phases)
+
     def learning_rate(self, step: int) -> float:
         """One schedule spans the whole run, and carries on across a boundary, unless each phase has its own."""
         phase = next(phase for phase in self.phases if step < phase.stop)
         if self.schedule_per_phase:
             return phase.peak_rate * phase.schedule(step - phase.start, phase.stop - phase.start)
         return phase.peak_rate * phase.schedule(step, self.phases[-1].stop)
+
+
+def check_is_pretraining(config: ConfigDict) -> None:
+    if "phases" not in config:
+        raise UserError("This is a fine-tuning config. Run it with `bertjax finetune`.")
 
 
 def from_config(config: ConfigDict, model: ModelConfig, records_length: int | None = None) -> Recipe:

@@ -2,7 +2,7 @@
 
     python -m bertjax.train --config configs/tiny.py --config.data.corpus=CORPUS
 
-It takes about half an hour. A model this small spends all of that on the paper's early plateau; modern_tiny.py does not.
+It takes about half an hour, all of it on the paper's early plateau. modern_tiny.py gets past that.
 """
 
 from ml_collections import ConfigDict

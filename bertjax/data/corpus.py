@@ -151,11 +151,15 @@ def names(corpus: str) -> list[str]:
     return [name.strip() for name in corpus.split(",") if name.strip()]
 
 
-def open_sources(corpus: str, reading: Reading) -> list[Source]:
-    """Lists every source, reading no text. One that is missing or empty is an error."""
+def required_names(corpus: str) -> list[str]:
     if not names(corpus):
         raise UserError("No corpus is set. Give --config.data.corpus= files, folders, globs or tfds:NAME, with commas.")
-    sources = [Source(name, _items(name, reading), reading) for name in names(corpus)]
+    return names(corpus)
+
+
+def open_sources(corpus: str, reading: Reading) -> list[Source]:
+    """Lists every source, reading no text. One that is missing or empty is an error."""
+    sources = [Source(name, _items(name, reading), reading) for name in required_names(corpus)]
     if len({source.holds_records() for source in sources}) > 1:
         raise UserError(f"The corpus {corpus} mixes TFRecords with text. A run takes one or the other.")
     return sources

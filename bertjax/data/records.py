@@ -87,7 +87,8 @@ class Records:
     def _read(self, numbers: list[int]) -> Iterator[bytes]:
         owners = np.searchsorted(self._firsts, numbers, "right") - 1
         for (owner, _), run in itertools.groupby(range(len(numbers)), lambda i: (owners[i], numbers[i] - i)):
-            first, count = numbers[next(run)] - self._firsts[owner], 1 + len(list(run))
+            places = list(run)
+            first, count = numbers[places[0]] - self._firsts[owner], len(places)
             offsets = self._offsets[owner][first : first + count + 1]
             with self._files[owner].open("rb") as stream:
                 stream.seek(int(offsets[0]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def shuffled(position: int, size: int, seed: Sequence[int]) -> int:
-    """The item at `position` of an endless order that visits each of `size` items once an epoch, differently each time."""
+    """The item at `position` of an endless order that visits `size` items once each epoch, differently each time."""
     epoch, index = divmod(position, size)
     half = max(1, ((size - 1).bit_length() + 1) // 2)
     mask, key = (1 << half) - 1, repr([*seed, epoch])

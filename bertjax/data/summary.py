@@ -1,6 +1,7 @@
 """The corpus report: what was read, what the run will make of it, and what looks wrong."""
 
 import collections
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from bertjax.text.tokenizer import Tokenizer
 
 _COUNTS = ("documents", "sentences", "tokens", "words", "unknown", "sampled_words", "stripped_words")
 _MANY_UNKNOWN, _MANY_STRIPPED, _FEW_TRUE_PAIRS = 0.01, 0.03, 0.2
-_UNIGRAM_PARTS = 1024
+_UNIGRAM_PARTS, _SAMPLES = 1024, 6
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,11 @@ def summarize(parts: Parts, tokenizer: Tokenizer, phases: Sequence[tuple[int, Yi
     """`phases` gives the rows that each phase trains on in all, and what such a row holds."""
     sources = [_source(stream, tokenizer) for stream in parts.streams]
     totals = {name: sum(source[name] for source in sources) for name in _COUNTS}
-    held_out = parts.read([part] for part in parts.held_out).tokens if parts.held_out else np.zeros(0, int)
+    text = parts.read([part] for part in parts.held_out) if parts.held_out else None
+    held_out = text.tokens if text else np.zeros(0, int)
+    sentences = [
+        held_out[a:b].tolist() for a, b in itertools.pairwise(text.sentences if text else []) if 8 <= b - a <= 40
+    ]
     return {
         **{name: totals[name] for name in ("documents", "sentences", "tokens")},
         "pieces_per_word": totals["tokens"] / max(totals["words"], 1),
@@ -34,6 +39,7 @@ def summarize(parts: Parts, tokenizer: Tokenizer, phases: Sequence[tuple[int, Yi
         "epochs": sum(rows * row.epochs for rows, row in phases),
         "held_out_tokens": len(held_out),
         "unigram_loss": _unigram_loss(parts, held_out, len(tokenizer)) if len(held_out) else None,
+        "held_out_samples": sentences[:: len(sentences) // _SAMPLES + 1],
         "sources": sources,
         "warnings": [warning for source in sources for warning in _warnings(source)],
     }

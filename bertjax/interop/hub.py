@@ -11,6 +11,10 @@ _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (".txt", ".json", ".ckpt", ".index", ".safetensors")
 
 
+class NotFetched(UserError):
+    """A name that is no local path, and that Hugging Face did not supply."""
+
+
 def is_name(model: str) -> bool:
     return _NAME.fullmatch(model) is not None and not model.endswith(_FILE_ENDINGS)
 
@@ -28,5 +32,5 @@ def fetch(name: str, patterns: Sequence[str]) -> files.Path:
         folder = huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=QuietWhenQuick)
     except Exception as error:  # The client's errors and its HTTP library's share no narrower base.
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{name} is no file or folder here, and Hugging Face did not supply it: {reason}") from error
+        raise NotFetched(f"{name} is no file or folder here, and Hugging Face did not supply it: {reason}") from error
     return files.path(folder)

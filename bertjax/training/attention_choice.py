@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from bertjax import files
 from bertjax.errors import UserError
-from bertjax.model import attention, axes, dropout
+from bertjax.model import attention, axes, dropout, layers
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.training import sharding
 
@@ -31,6 +31,11 @@ _REPEATS = 7
 Trial = Callable[[], Any]
 
 
+def check_name(requested: str) -> None:
+    if requested not in NAMES:
+        raise UserError(f"attention={requested!r} is not one of {', '.join(NAMES)}.")
+
+
 def choose(
     requested: str, config: ModelConfig, execution: Execution, mesh: Mesh, rows: int, length: int, record: files.Path
 ) -> str:
@@ -39,8 +44,7 @@ def choose(
     "auto" is the fastest implementation, or the one that `record` holds for this hardware and shape.
     A kernel that does not compile here, or disagrees with plain attention, gives way to it with a warning.
     """
-    if requested not in NAMES:
-        raise UserError(f"attention={requested!r} is not one of {', '.join(NAMES)}.")
+    check_name(requested)
     device = mesh.local_devices[0]
     kernels = _kernels(device.platform)
     if requested not in ("auto", "plain", *kernels):
@@ -92,14 +96,14 @@ def _working_trials(
     weights = list(generator.standard_normal((4, width, heads * config.head_size), np.float32) / width**0.5)
     weights = [jnp.asarray(weight.astype(jnp.dtype(dtype))) for weight in weights]
     # A whole layer, which is the one timed; then a last one, with few queries and the model's window.
-    layers = [(length, 0), (max(length // 6, 1), config.local_window // 2)]
-    patterns = [_pattern(config, rows, length, heads, *layer) for layer in layers]
+    kinds = [(length, 0), (max(length // 6, 1), config.local_window // 2)]
+    patterns = [_pattern(config, rows, length, heads, *kind) for kind in kinds]
 
     def results(name: str) -> list[Any]:
-        return jax.tree.leaves([_forward_and_backward(hidden, weights, pattern, name, heads) for pattern in patterns])
+        return jax.tree.leaves([_forward_and_backward(hidden, weights, pattern, name, config) for pattern in patterns])
 
     def trial(name: str) -> Trial:
-        return lambda: _forward_and_backward(hidden, weights, patterns[0], name, heads)
+        return lambda: _forward_and_backward(hidden, weights, patterns[0], name, config)
 
     trials, expected = {"plain": trial("plain")}, results("plain")
     for name in names[1:]:
@@ -117,32 +121,38 @@ def _working_trials(
 
 
 def _pattern(config: ModelConfig, rows: int, length: int, heads: int, queries: int, window: int) -> attention.Pattern:
-    """Rows of two examples and some padding."""
+    """Rows of two examples. They have no padding, where a kernel's output may differ."""
 
     def build() -> attention.Pattern:
         index = jnp.broadcast_to(jnp.arange(length), (rows, length))
-        examples = jnp.where(index > 0.98 * length, 0, 1 + (index > 0.8 * length))
+        examples = 1 + (index > 0.8 * length).astype(jnp.int32)
         rate = config.attention_probs_dropout_prob
         codes: Any = (None, None)
         if rate:
             head_keys = dropout.fold(dropout.row_keys(0, 0, rows)[:, None], jnp.arange(heads))
             codes = dropout.codes(head_keys, index[:, None, :queries], length)
-        query_examples = jnp.maximum(examples[:, :queries], 1)
-        return attention.Pattern(query_examples, index[:, :queries], examples, *codes, rate, config.causal, window)
+        return attention.Pattern(
+            examples[:, :queries], index[:, :queries], examples, *codes, rate, config.causal, window
+        )
 
     return jax.jit(build)()
 
 
 @jax.jit(static_argnums=(3, 4))
 def _forward_and_backward(
-    hidden: jax.Array, weights: list[jax.Array], pattern: attention.Pattern, name: str, heads: int
+    hidden: jax.Array, weights: list[jax.Array], pattern: attention.Pattern, name: str, config: ModelConfig
 ) -> Any:
-    """Attention between its projections, so that any change of layout that a kernel forces is paid for."""
+    """The first half of a layer, so that any change of layout that a kernel forces is paid for."""
+    heads, norm = weights[0].shape[1] // config.head_size, layers.Norm(config, hidden.dtype.name)
+    params = {"params": {"scale": jnp.ones(config.hidden_size), "bias": jnp.zeros(config.hidden_size)}}
 
-    def forward(weights: list[jax.Array]) -> jax.Array:
+    def forward(weights: list[jax.Array]) -> Any:
         query, key, value = ((hidden @ weight).reshape(*hidden.shape[:2], heads, -1) for weight in weights[:3])
         attended = attention.attend(query[:, : pattern.query_places.shape[1]], key, value, pattern, name)
-        return attended.reshape(*attended.shape[:2], -1) @ weights[3].T
+        update = attended.reshape(*attended.shape[:2], -1) @ weights[3].T
+        codes = dropout.codes_for(update, config.hidden_dropout_prob, dropout.row_keys(0, 1, len(update)), None)
+        # A faint residual, which leaves any error in attention visible.
+        return norm.apply(params, hidden[:, : update.shape[1]] / 16, update, codes, name, method=norm.of_sum)
 
     outputs, backward = jax.vjp(forward, weights)
     return outputs, backward(jnp.roll(hidden, 1, axis=2)[:, : outputs.shape[1]])

@@ -1,0 +1,15 @@
+"""ModernBERT-large's architecture with modern_base.py's recipe, trained from scratch.
+
+python -m bertjax.train --config configs/modern_large.py --workdir gs://BUCKET/modern-large
+"""
+
+from ml_collections import ConfigDict
+
+from bertjax.config import stock
+
+
+def get_config() -> ConfigDict:
+    config = stock("modern_base.py")
+    config.model.update(num_hidden_layers=28, hidden_size=1024, num_attention_heads=16, intermediate_size=2624)
+    config.learning_rate = 5e-4
+    return config

@@ -1,0 +1,20 @@
+"""RoBERTa's training recipe (Liu et al., 2019) on BERT-Base, with WordPiece: full rows of 512, no NSP, large batches.
+
+    python -m bertjax.train --config configs/roberta.py --workdir gs://BUCKET/roberta
+
+RoBERTa took these 500,000 steps over 160 GB of text. For Wikipedia alone, --config.steps=31000 costs what BERT did.
+"""
+
+from ml_collections import ConfigDict
+
+from bertjax.config import phase, stock
+
+
+def get_config() -> ConfigDict:
+    config = stock("base.py")
+    config.update(steps=500_000, batch_size=8192, learning_rate=6e-4, warmup=0.048, next_sentence=False)
+    config.update(log_every=20, eval_every=2000, checkpoint_every=2000)
+    config.optimizer.update(name="adamw", beta2=0.98, clip_norm=0.0)
+    config.data.examples = "full_sentences"
+    config.phases = (phase(512),)
+    return config
