@@ -1,11 +1,13 @@
 """Attention over packed rows. `plain` is the definition, and every kernel has to agree with it."""
 
 import importlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from bertjax.model import dropout, fused_attention
+from bertjax.model.layers import costly
 from bertjax.model.pattern import HIDDEN_SCORE, Pattern
 
 # Imported on first use, so that a JAX release without one of Pallas's backends loses only that kernel.
@@ -23,16 +25,45 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern,
     return plain(query, key, value, pattern)
 
 
+@jax.custom_vjp
 def plain(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
+    return _plain_forward(query, key, value, pattern)[0]
+
+
+def _plain_forward(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> tuple[jax.Array, Any]:
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) * query.shape[-1] ** -0.5
     visible = pattern.visible(
         pattern.query_examples[:, :, None] == pattern.key_examples[:, None, :],
         pattern.query_places[:, :, None] - jnp.arange(key.shape[1]),
     )
-    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, HIDDEN_SCORE)).astype(value.dtype)
-    if pattern.query_codes is not None:
-        weights = dropout.drop(weights, pattern.query_codes, pattern.key_codes, pattern.rate)
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+    scores = jnp.where(visible[:, None], scores, HIDDEN_SCORE)
+    weights = jnp.exp(scores - costly(scores.max(-1))[..., None])
+    weights = (weights * costly(1 / weights.sum(-1))[..., None]).astype(value.dtype)
+    output = costly(jnp.einsum("bhqk,bkhd->bqhd", _drop(weights, pattern), value))
+    return output, (query, key, value, pattern, weights, output)
+
+
+def _plain_backward(saved: Any, output_grad: jax.Array) -> Any:
+    query, key, value, pattern, weights, output = saved
+    weight_grads = jnp.einsum("bqhd,bkhd->bhqk", output_grad, value, preferred_element_type=jnp.float32)
+    # Softmax's gradient needs the weighted mean of `weight_grads`. It equals this sum over much smaller arrays.
+    means = (output.astype(jnp.float32) * output_grad).sum(-1).mT[..., None]
+    score_grads = (weights * (_drop(weight_grads, pattern) - means) * query.shape[-1] ** -0.5).astype(query.dtype)
+    return (
+        jnp.einsum("bhqk,bkhd->bqhd", score_grads, key),
+        jnp.einsum("bhqk,bqhd->bkhd", score_grads, query),
+        jnp.einsum("bhqk,bqhd->bkhd", _drop(weights, pattern), output_grad),
+        None,
+    )
+
+
+plain.defvjp(_plain_forward, _plain_backward)
+
+
+def _drop(weights: jax.Array, pattern: Pattern) -> jax.Array:
+    if pattern.query_codes is None:
+        return weights
+    return dropout.drop(weights, pattern.query_codes, pattern.key_codes, pattern.rate)
 
 
 def rotate(heads: jax.Array, positions: jax.Array, theta: float) -> jax.Array:

@@ -15,6 +15,8 @@ from jax.typing import ArrayLike
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B1)
 
+Codes = tuple[jax.Array, jax.Array]
+
 
 def fold(keys: ArrayLike, data: ArrayLike) -> jax.Array:
     """New uint32 keys from keys and integers, which broadcast against each other."""
@@ -31,7 +33,7 @@ def site(keys: jax.Array | None, index: ArrayLike) -> jax.Array | None:
     return None if keys is None else fold(keys, index)
 
 
-def codes(keys: jax.Array, lines: jax.Array, columns: int) -> tuple[jax.Array, jax.Array]:
+def codes(keys: jax.Array, lines: jax.Array, columns: int) -> Codes:
     """int32 codes [..., lines] and [..., columns] for the matrices with `keys` [...]. `lines` holds their indices."""
     keys = keys[..., None]
     both = fold(keys, 2 * lines).astype(jnp.int32), fold(keys, 2 * jnp.arange(columns) + 1).astype(jnp.int32)
@@ -47,15 +49,22 @@ def keep(line_codes: jax.Array, column_codes: jax.Array, rate: float) -> jax.Arr
 @functools.partial(jax.checkpoint, static_argnums=3, prevent_cse=False)
 def drop(values: jax.Array, line_codes: jax.Array, column_codes: jax.Array, rate: float) -> jax.Array:
     """Dropout on [..., lines, columns]."""
-    return jnp.where(keep(line_codes[..., None], column_codes[..., None, :], rate), values * (1 / (1 - rate)), 0)
+    # In bfloat16 the factor itself would be rounded, which biases every value the same way.
+    boosted = values.astype(jnp.float32) * (1 / (1 - rate))
+    return jnp.where(keep(line_codes[..., None], column_codes[..., None, :], rate), boosted, 0).astype(values.dtype)
 
 
 def apply(values: jax.Array, rate: float, keys: jax.Array | None, positions: jax.Array | None = None) -> jax.Array:
     """Dropout on [rows, length, width]. If `values` holds only some of each row, `positions` says which."""
+    drawn = codes_for(values, rate, keys, positions)
+    return values if drawn is None else drop(values, *drawn, rate)
+
+
+def codes_for(values: jax.Array, rate: float, keys: jax.Array | None, positions: jax.Array | None) -> Codes | None:
+    """The codes that `apply` uses, or `None` if it drops nothing."""
     if keys is None or not rate:
-        return values
-    lines = jnp.arange(values.shape[1]) if positions is None else positions
-    return drop(values, *codes(keys, lines, values.shape[2]), rate)
+        return None
+    return codes(keys, jnp.arange(values.shape[1]) if positions is None else positions, values.shape[2])
 
 
 def _mix(bits: jax.Array) -> jax.Array:

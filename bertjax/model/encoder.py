@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from bertjax.model import attention, dropout
 from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.model.layers import ACTIVATE, UNSET, Batch, dense, gather, norm
+from bertjax.model.layers import ACTIVATE, SAVE_COSTLY, UNSET, Batch, costly, dense, gather, norm
 
 # (the residual stream, its normalised form). After a post-norm layer the two are the same array.
 Stream = tuple[jax.Array, jax.Array]
@@ -59,18 +59,26 @@ class Layer(nn.Module):
         config, dtype = self.config, self.execution.dtype
 
         def add(residual: jax.Array, update: jax.Array, site: int, name: str) -> Stream:
-            update = dropout.apply(update, config.hidden_dropout_prob, dropout.site(keys, site), positions)
-            residual = constrain(residual.astype(jnp.float32) + update, "batch")
-            normed = norm(config, dtype, name)(residual)
-            return residual if config.pre_norm else normed, normed
+            update, where = (
+                constrain(update, "batch"),
+                (config.hidden_dropout_prob, dropout.site(keys, site), positions),
+            )
+            if config.pre_norm:
+                residual = costly(residual + dropout.apply(update, *where))
+                return residual, norm(config, dtype, name)(residual)
+            codes = dropout.codes_for(update, *where)
+            normed = norm(config, dtype, name).of_sum(residual, update, codes, self.execution.attention)
+            return normed, normed
 
         attended = self._attend(stream[1], batch, dropout.site(keys, 0), positions)
         update = dense(config, config.hidden_size, dtype, "attention_output")(attended)
         residual, normed = add(gather(stream[0], positions), update, 1, "attention_norm")
 
-        inner = ACTIVATE[config.hidden_act](dense(config, config.intermediate_size, dtype, "intermediate")(normed))
+        inner = ACTIVATE[config.hidden_act](
+            costly(dense(config, config.intermediate_size, dtype, "intermediate")(normed))
+        )
         if config.gated:
-            inner *= dense(config, config.intermediate_size, dtype, "gate")(normed)
+            inner *= costly(dense(config, config.intermediate_size, dtype, "gate")(normed))
         update = dense(config, config.hidden_size, dtype, "output")(constrain(inner, "batch", None, "mlp"))
         return add(residual, update, 2, "output_norm")
 
@@ -78,7 +86,7 @@ class Layer(nn.Module):
         config, (rows, length) = self.config, hidden.shape[:2]
 
         def project(name: str, inputs: jax.Array) -> jax.Array:
-            outputs = dense(config, config.hidden_size, self.execution.dtype, name)(inputs)
+            outputs = costly(dense(config, config.hidden_size, self.execution.dtype, name)(inputs))
             return constrain(
                 outputs.reshape(rows, -1, config.num_attention_heads, config.head_size), "batch", None, "heads"
             )
@@ -136,6 +144,9 @@ class Encoder(nn.Module):
             apply = Layer(config, self.execution, window, parent=None).apply
             if self.execution.remat:
                 apply = jax.checkpoint(apply)
+            elif not isinstance(index, int):
+                # Unrolled, the compiler chooses what to store. In a scan, every intermediate would be stacked.
+                apply = jax.checkpoint(apply, policy=SAVE_COSTLY, prevent_cse=False)
             return apply({"params": params}, stream, batch, dropout.site(keys, index + 1), at)  # type: ignore[return-value]
 
         embedded = self.embeddings(batch, dropout.site(keys, 0))

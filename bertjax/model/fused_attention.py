@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from bertjax.model import axes
+from bertjax.model.layers import costly
 from bertjax.model.pattern import Pattern
 
 
@@ -54,18 +55,23 @@ def _fused(kernel: ModuleType, scale: float, *inputs: Any) -> jax.Array:
 
 def _forward(kernel: ModuleType, scale: float, *inputs: Any) -> tuple[jax.Array, Any]:
     """Besides its inputs and output, the backward pass needs only each query's log of its softmax denominator."""
-    output, log_totals = _launch(kernel.forward, scale, *inputs)
+    output, log_totals = map(costly, launch(kernel.forward, *inputs, scale=scale))
     return output, (*inputs, output, log_totals)
 
 
 def _backward(kernel: ModuleType, scale: float, saved: Any, output_grad: jax.Array) -> Any:
-    return *_launch(kernel.backward, scale, *saved, output_grad), None
+    return *launch(kernel.backward, *saved, output_grad, scale=scale), None
 
 
 _fused.defvjp(_forward, _backward)
 
 
+def launch(function: Callable[..., Any], *arrays: Any, **settings: float) -> Any:
+    """Calls a function that wraps a Pallas kernel, with `interpret` set when it is compiled for a CPU."""
+    return _launch(function, tuple(settings.items()), *arrays)
+
+
 @jax.jit(static_argnums=(0, 1))  # So that unrolled layers trace a kernel once.
-def _launch(function: Callable[..., Any], scale: float, *arrays: Any) -> Any:
-    interpreted, compiled = (functools.partial(function, scale=scale, interpret=flag) for flag in (True, False))
+def _launch(function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
+    interpreted, compiled = (functools.partial(function, **dict(settings), interpret=flag) for flag in (True, False))
     return jax.lax.platform_dependent(*arrays, cpu=interpreted, default=compiled)

@@ -1,5 +1,7 @@
 """The pre-training heads on top of the encoder."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -33,10 +35,26 @@ class VocabularyProjection(nn.Module):
     def __call__(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
         size = self.config.padded_vocab_size
         bias = self.param("bias", UNSET, (size,))
-        logits = jnp.einsum("bph,vh->bpv", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32)
+        logits = _scores(hidden.reshape(-1, hidden.shape[-1]), table.astype(hidden.dtype))
+        logits = logits.reshape(*hidden.shape[:-1], size)
         return constrain(
             logits + jnp.where(jnp.arange(size) < self.config.vocab_size, bias, -1e9), "batch", None, "vocab"
         )
+
+
+@jax.custom_vjp
+def _scores(hidden: jax.Array, table: jax.Array) -> jax.Array:
+    return jnp.einsum("ph,vh->pv", hidden, table, preferred_element_type=jnp.float32)
+
+
+def _scores_backward(saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The derived gradient would inherit float32 from the logits, and so would its two products."""
+    hidden, table = saved
+    grad = grad.astype(hidden.dtype)
+    return grad @ table, jnp.einsum("pv,ph->vh", grad, hidden)
+
+
+_scores.defvjp(lambda *inputs: (_scores(*inputs), inputs), _scores_backward)
 
 
 def pool(config: ModelConfig, execution: Execution, hidden: jax.Array) -> jax.Array:

@@ -1,0 +1,109 @@
+"""The bertjax contender of `step.py`: the step as `train` builds it, on one device."""
+
+import collections
+import dataclasses
+import os
+import platform
+import re
+import tempfile
+import time
+from importlib import metadata
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bertjax import files
+from bertjax.model import axes, parameters
+from bertjax.model.config import ModelConfig
+from bertjax.tasks import masked_lm
+from bertjax.training import attention_choice, hardware, sharding, step
+from bertjax.training.optimizer import Optimizer
+
+# An operation belongs to the first part whose pattern matches its name stack. A fusion has that of its last operation.
+PARTS = {
+    "vocabulary products and loss": r"masked_lm|jvp\(\)|jvp\(jit\(_where",
+    "dense products": r"/(query|key|value|attention_output|intermediate|output)/(dot_general|transpose)",
+    "norms, dropout, residual sums": r"_norm",
+    "attention": r"_attend/(?!query|key|value)",
+    "embeddings": r"embeddings",
+    "activations and biases": r"Layer",
+    "other model work": r"PreTraining",
+    "optimizer and casts": r"train_step",
+}
+
+
+class Contender:
+    def __init__(self, config: ModelConfig, rows: dict[str, np.ndarray], attention: str):
+        self.device = jax.local_devices()[0]
+        self.mesh = mesh = sharding.make_mesh(dict.fromkeys(axes.MESH_AXES, 1), [self.device])
+        execution = hardware.execution(self.device.platform)
+        with tempfile.TemporaryDirectory() as folder:
+            record = files.path(folder) / "attention.json"
+            attention = attention_choice.choose(attention, config, execution, mesh, *rows["input_ids"].shape, record)
+        self.execution = dataclasses.replace(execution, attention=attention)
+        self.state = step.new_state(parameters.initialize(parameters.pretraining_shapes(config), config, 0), mesh)
+        self.steps = 0
+        self.load(rows)
+        with jax.set_mesh(mesh):
+            train_step = step.make_step(masked_lm.make_loss(config, self.execution), Optimizer(), mesh, execution.dtype)
+            self.step = train_step.lower(self.state, self.batch, step.Controls.of(0, 0, 0)).compile()
+
+    def load(self, rows: dict[str, np.ndarray]) -> None:
+        self.batch = sharding.put_local_rows(rows, self.mesh)
+
+    def train(self, steps: int) -> float:
+        for _ in range(steps):
+            self.state, metrics = self.step(self.state, self.batch, step.Controls.of(self.steps, 1e-5, 0))
+            self.steps += 1
+        jax.block_until_ready(self.state)
+        return metrics.read()["loss"]
+
+    def rest(self) -> None:
+        """XLA keeps its pool of device memory."""
+
+    def peak_memory(self) -> int:
+        return self.device.memory_stats()["peak_bytes_in_use"]
+
+    def matmul_rate(self) -> float:
+        size, repeats = (2048, 1) if self.device.platform == "cpu" else (8192, 10)
+        matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
+        matrix, seconds = jnp.asarray(matrix, self.execution.dtype), []
+        for _ in range(3):
+            start = time.perf_counter()
+            for _ in range(repeats):
+                product = matrix @ matrix
+            product.block_until_ready()
+            seconds.append((time.perf_counter() - start) / repeats)
+        return 2 * size**3 / min(seconds)
+
+    def hardware(self) -> tuple[str, float | None]:
+        """A description, and the published peak FLOPs a second if there is one."""
+        name, chip = self.device.device_kind, hardware.CHIPS.get(self.device.device_kind)
+        if self.device.platform == "cpu" and os.path.exists("/proc/cpuinfo"):
+            models = re.findall(r"model name\s*: (.*)", files.path("/proc/cpuinfo").read_text())
+            name = f"{len(os.sched_getaffinity(0))} threads of {(models or [platform.machine()])[0]}"
+        installed = {package.name: package.version for package in metadata.distributions()}
+        versions = ", ".join(
+            f"{name} {installed[name]}" for name in ("jax", "torch", "transformers") if name in installed
+        )
+        return f"{name}; {versions}; {self.execution.dtype}, {self.execution.attention} attention", chip and chip.flops
+
+    def profile(self) -> str:
+        """The time in one step's operations, by part of the model."""
+        stacks = dict(re.findall(r'%(\S+) = .*?op_name="([^"]*)"', self.step.as_text()))
+        spent: dict[str, float] = collections.defaultdict(float)
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder):
+                self.train(1)
+            (trace,) = files.path(folder).glob("plugins/profile/*/*.xplane.pb")
+            planes = jax.profiler.ProfileData.from_file(os.fspath(trace)).planes
+        for plane in planes:
+            if self.device.platform == "cpu" or plane.name.startswith("/device"):
+                for event in (event for line in plane.lines for event in line.events):
+                    if (operation := dict(event.stats).get("hlo_op")) and not event.name.startswith("end:"):
+                        stack = stacks.get(operation, "")
+                        part = next((part for part, pattern in PARTS.items() if re.search(pattern, stack)), "unnamed")
+                        spent[part] += event.duration_ns / 1e6
+        ranked = sorted(spent.items(), key=lambda item: -item[1])
+        return "\n".join(f"{part:32}{taken:9.1f} ms{taken / sum(spent.values()):7.1%}" for part, taken in ranked)

@@ -1,0 +1,94 @@
+"""The PyTorch contenders of `step.py`.
+
+"stock" is `BertForPreTraining` with `torch.optim.AdamW`. "eager" and "compiled" are the same modules, tuned: logits at
+predicted positions only, a vocabulary padded for the matrix units, fused AdamW, and a loop with no wait for the device.
+All use SDPA, and PyTorch's own erf GELU.
+"""
+
+import os
+import time
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.nn import functional
+
+from bertjax.model.config import ModelConfig
+
+SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "max_position_embeddings")
+
+
+class Contender:
+    def __init__(self, config: ModelConfig, kind: str, device: str):
+        torch.manual_seed(0)
+        if hasattr(os, "sched_getaffinity"):
+            torch.set_num_threads(min(torch.get_num_threads(), len(os.sched_getaffinity(0))))
+        self.device, self.stock = device, kind == "stock"
+        self.dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        settings = transformers.BertConfig(
+            vocab_size=config.vocab_size if self.stock else config.padded_vocab_size,
+            attn_implementation="sdpa",
+            **{name: getattr(config, name) for name in SHAPE},
+        )
+        with torch.device(device):
+            self.model = transformers.BertForPreTraining(settings).train()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=None if self.stock else True)
+        # Compiled part by part, so that the layers share one compilation.
+        prepare: Any = torch.compile if kind == "compiled" else lambda part: part
+        self.embed, self.heads = prepare(self.model.bert.embeddings), prepare(self._heads)
+        self.layers = [prepare(layer) for layer in self.model.bert.encoder.layer]
+
+    def load(self, rows: dict[str, np.ndarray]) -> None:
+        predicted = rows["masked_weights"] > 0
+        labels = np.full(rows["input_ids"].shape, -100)
+        labels[np.nonzero(predicted)[0], rows["masked_positions"][predicted]] = rows["masked_ids"][predicted]
+        arrays = {
+            "input_ids": rows["input_ids"],
+            "token_type_ids": rows["token_type_ids"],
+            "attention_mask": rows["example_ids"] > 0,
+            "next_sentence_label": rows["next_sentence_labels"][:, 0],
+            "labels": labels if self.stock else np.where(predicted, rows["masked_ids"], -100),
+        } | ({} if self.stock else {"positions": rows["masked_positions"]})
+        self.batch = {name: torch.tensor(array, dtype=torch.long, device=self.device) for name, array in arrays.items()}
+
+    def train(self, steps: int) -> float:
+        for _ in range(steps):
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+                loss = self.model(**self.batch).loss if self.stock else self._loss(**self.batch)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return loss.item()
+
+    def rest(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def peak_memory(self) -> int:
+        return torch.cuda.max_memory_allocated()
+
+    def matmul_rate(self) -> float:
+        size, repeats = (2048, 1) if self.device == "cpu" else (8192, 10)
+        matrix, seconds = torch.randn(size, size, dtype=self.dtype, device=self.device), []
+        for _ in range(3):
+            start = time.perf_counter()
+            for _ in range(repeats):
+                product = matrix @ matrix
+            product[0, 0].item()
+            seconds.append((time.perf_counter() - start) / repeats)
+        return 2 * size**3 / min(seconds)
+
+    def _loss(self, input_ids: Any, token_type_ids: Any, attention_mask: Any, **targets: Any) -> Any:
+        hidden = self.embed(input_ids=input_ids, token_type_ids=token_type_ids)
+        bias = torch.where(attention_mask[:, None, None, :] > 0, 0.0, -1e9).to(self.dtype)
+        for layer in self.layers:
+            hidden = layer(hidden, bias)
+        return self.heads(hidden, **targets)
+
+    def _heads(self, hidden: Any, positions: Any, labels: Any, next_sentence_label: Any) -> Any:
+        predicted = hidden.gather(1, positions[..., None].expand(-1, -1, hidden.shape[-1]))
+        words, sentences = self.model.cls(predicted, self.model.bert.pooler(hidden))
+        word_loss = functional.cross_entropy(words.flatten(0, 1), labels.flatten())
+        return word_loss + functional.cross_entropy(sentences, next_sentence_label)

@@ -1,0 +1,96 @@
+"""The choice of attention. The interpreted GPU kernel stands in for a kernel of this platform, and no clock is read."""
+
+import logging
+
+import jax
+import pytest
+
+from bertjax import files
+from bertjax.errors import UserError
+from bertjax.model import attention
+from bertjax.model.config import Execution, ModelConfig
+from bertjax.training import attention_choice, sharding
+
+CONFIG = ModelConfig(hidden_size=32, num_attention_heads=2)
+
+
+@pytest.fixture
+def record(tmp_path):
+    return files.path(tmp_path) / "attention.json"
+
+
+@pytest.fixture
+def choose(record, monkeypatch, caplog):
+    monkeypatch.setattr(attention_choice, "log", logging.getLogger(__name__))  # Commands stop "bertjax" propagating.
+    mesh = sharding.make_mesh({"data": 2, "fsdp": 1, "model": 1}, jax.devices()[:2])
+    return lambda requested, config=CONFIG: attention_choice.choose(requested, config, Execution(), mesh, 2, 12, record)
+
+
+@pytest.fixture
+def seconds(monkeypatch):
+    """What timing will find. Timing anything that is not in it fails."""
+    found = {}
+    monkeypatch.setattr(attention_choice, "_kernels", lambda platform: ["gpu"])
+    monkeypatch.setattr(attention_choice, "_time", lambda trials: {name: found[name] for name in trials})
+    return found
+
+
+def test_a_cpu_tries_nothing_and_warns_of_a_kernel_that_it_cannot_run(choose, record, monkeypatch, caplog):
+    monkeypatch.delattr(attention_choice, "_working_trials")
+    assert choose("auto") == "plain" and not caplog.text and not record.exists()
+    assert choose("tpu") == "plain" and "does not run on a cpu" in caplog.text
+
+
+def test_an_unknown_name_is_refused(choose):
+    with pytest.raises(UserError, match="attention='flash' is not one of auto, plain"):
+        choose("flash")
+
+
+@pytest.mark.parametrize("fastest", ["plain", "gpu"])
+def test_the_fastest_is_kept_on_resume_but_not_on_other_hardware(choose, record, seconds, fastest):
+    seconds.update({"plain": 2.0, "gpu": 2.0, fastest: 1.0})
+    assert choose("auto") == fastest
+    seconds[fastest] = 3.0
+    assert choose("auto") == fastest
+    record.write_text(record.read_text().replace("cpu", "TPU v4"))
+    assert choose("auto") != fastest
+
+
+def test_a_kernel_asked_for_by_name_is_not_timed(choose, seconds):
+    assert choose("gpu") == "gpu"
+
+
+@pytest.mark.parametrize("other_host", [5.0, float("inf")])
+def test_the_slowest_host_decides(choose, seconds, monkeypatch, other_host):
+    def with_another_host(values):
+        return jax.numpy.array([values, [values[0], other_host] if len(values) == 2 else values])
+
+    monkeypatch.setattr(attention_choice, "_from_all_hosts", with_another_host)
+    seconds.update(plain=2.0, gpu=1.0)
+    assert choose("auto") == "plain"
+
+
+def refuses(query, key, value, pattern):
+    raise RuntimeError("out of shared memory")
+
+
+def ignores_dropout(query, key, value, pattern):
+    return attention.plain(query, key, value, pattern.replace(query_codes=None, key_codes=None))
+
+
+def loses_a_gradient(query, key, value, pattern):
+    return attention.plain(query, jax.lax.stop_gradient(key), value, pattern)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "warning"),
+    [(refuses, "out of shared memory"), (ignores_dropout, "away from plain"), (loses_a_gradient, "away from plain")],
+)
+def test_a_faulty_kernel_is_dropped_with_a_warning(choose, seconds, monkeypatch, caplog, kernel, warning):
+    monkeypatch.setattr(attention, "KERNELS", attention.KERNELS | {"faulty": "math"})
+    monkeypatch.setattr(attention_choice, "_kernels", lambda platform: ["faulty"])
+    monkeypatch.setattr(attention.fused_attention, "attend", lambda module, *inputs: kernel(*inputs))
+    # A config of its own, so that no other test's compilation is reused.
+    config = ModelConfig(hidden_size=32, num_attention_heads=2, vocab_size=len(kernel.__name__))
+    assert choose("auto", config) == "plain"
+    assert warning in caplog.text
