@@ -21,6 +21,7 @@ from bertjax.model.config import ModelConfig
 from bertjax.model.head_config import Head
 from bertjax.model.parameters import Params
 from bertjax.model.task_heads import POSITIONS, TaskModel
+from bertjax.planning import memory
 from bertjax.tasks import base, batches, losses, outputs, span, splits
 from bertjax.tasks.base import pick
 from bertjax.tasks.forward import make_forward
@@ -71,6 +72,7 @@ def run(config: ConfigDict, inputs: Inputs, folder: files.PathLike) -> Results:
     execution = hardware.execution(jax.default_backend(), config.precision, config.remat)
     model = TaskModel(encoder, kind, len(data.labels), head, execution)
     shapes = parameters.shapes(model, *POSITIONS)
+    optimizer, schedule = Optimizer(**config.optimizer), Schedule(config.warmup, config.decay, config.cooldown)
 
     def bundle(params: Params, settings: base.Settings) -> Bundle:
         task = Task(kind, data.labels, dataclasses.asdict(settings) | dataclasses.asdict(head))
@@ -88,13 +90,13 @@ def run(config: ConfigDict, inputs: Inputs, folder: files.PathLike) -> Results:
             log.warning("The fine-tuned model will load in bertjax only: %s.", problem)
 
         scorer = _Scorer(config, data, setup, make_forward(model, mesh))
-        schedule = Schedule(config.warmup, config.decay, config.cooldown)
+        begin = functools.partial(_begin, config, model, optimizer, mesh, stream, scorer, place)
         job = loop.Job(
             model=encoder,
             mesh=mesh,
             shapes=shapes,
             initial_params=lambda: _initial_params(start, model, shapes, data.labels, config.seed),
-            phases=[loop.Phase(stream.steps, functools.partial(_work, config, model, mesh, stream, scorer, place))],
+            phases=[loop.Phase(stream.steps, begin)],
             learning_rate=lambda step: config.learning_rate * schedule(step, stream.steps),
             frozen=("encoder",) * head.freeze_encoder,
         )
@@ -170,21 +172,24 @@ def _stream(config: ConfigDict, items: Sequence[base.Item], encoder: ModelConfig
     return batches.Stream(items, total, config.batch_size, config.seed, encoder.hidden_size, config.data.pack)
 
 
-def _work(
+def _begin(
     config: ConfigDict,
     model: TaskModel,
+    optimizer: Optimizer,
     mesh: Mesh,
     stream: batches.Stream,
     scorer: _Scorer,
     place: workdir.Workdir,
     done: int,
 ) -> loop.Work:
-    accumulation = config.accumulation or 1
+    accumulation = config.accumulation or _accumulation(model, mesh, stream)
     multiple = sharding.replicas(mesh.shape) * accumulation
     rows, length = int(stream.rows(multiple).max()), stream.layout.length
     log.info(
-        "%d steps of %d, packed into at most %d rows of %d that are %.0f%% full, on %d device(s) of %d host(s).",
+        "%d steps of %d, packed into at most %d rows of %d that are %.0f%% full, on %d device(s) of %d host(s), "
+        "in %d micro-batch(es).",
         *(stream.steps, config.batch_size, rows, length, 100 * stream.fill(multiple), mesh.size, hosts.count()),
+        accumulation,
     )
     attention = attention_choice.choose(
         config.attention,
@@ -197,24 +202,35 @@ def _work(
     )
     execution = dataclasses.replace(model.execution, attention=attention)
     loss = losses.make_loss(model.clone(execution=execution))
-    step = make_step(loss, Optimizer(**config.optimizer), mesh, execution.dtype, accumulation)
+    step = make_step(loss, optimizer, mesh, execution.dtype, accumulation)
     put = functools.partial(sharding.put_whole, shardings=sharding.batch_sharding(mesh))
     return loop.Work(step, map(put, stream.batches(done, multiple)), scorer.evaluate)
 
 
+def _accumulation(model: TaskModel, mesh: Mesh, stream: batches.Stream) -> int:
+    """The fewest micro-batches that are expected to fit in memory."""
+    replicas = sharding.replicas(mesh.shape)
+    rows = int(stream.rows(replicas).max())
+    limit = memory.HEADROOM * min(hosts.each(lambda: hardware.memory(mesh.local_devices[0])))
+
+    def fits(parts: int) -> bool:
+        shape = (batches.round_up(rows, replicas * parts), stream.layout.length, 0)
+        return memory.step_bytes(model.config, shape, model.execution, mesh.shape, parts) <= limit
+
+    return next(filter(fits, range(1, rows // replicas)), rows // replicas)
+
+
 def _initial_params(start: Bundle, model: TaskModel, shapes: Params, labels: Sequence[str], seed: int) -> Params:
     """Each part of `start` that fits. Its output layer is kept only for the same task, which is training in stages."""
-    given = parameters.resize_vocabulary(start.params, model.config.padded_vocab_size)
-    if not (start.task and (start.task.kind, start.task.labels) == (model.kind, tuple(labels))):
-        given.pop(model.output_name, None)
-    kept = {
-        name: given[name]
-        for name, part in shapes.items()
-        if name in given and (name == "encoder" or jax.tree.map(np.shape, given[name]) == jax.tree.map(np.shape, part))
-    }
-    new = {name: part for name, part in shapes.items() if name not in kept}
-    log.info("From init: %s. Starting at random: %s.", ", ".join(kept), ", ".join(new) or "nothing")
-    return kept | parameters.initialize(new, model.config, seed)
+    same_task = start.task and (start.task.kind, start.task.labels) == (model.kind, tuple(labels))
+
+    def fits(name: str) -> bool:
+        if name == model.output_name and not same_task:
+            return False
+        return name == "encoder" or jax.tree.map(np.shape, start.params[name]) == jax.tree.map(np.shape, shapes[name])
+
+    kept = {name: part for name, part in start.params.items() if name in shapes and fits(name)}
+    return parameters.start_from(kept, shapes, model.config, seed)
 
 
 def _placeholder(leaf: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from bertjax.data import tfds_sets
 from bertjax.errors import UserError
 
 
@@ -16,25 +17,17 @@ class ClassLabel(NamedTuple):
 
 
 def splits(location: str) -> list[str]:
-    """The splits of tfds:NAME[@DATA_DIR], which is downloaded first if need be."""
-    return list(_builder(location).info.splits)
+    """The splits of tfds:NAME[@DATA_DIR]."""
+    return list(map(str, tfds_sets.open_builder(location).info.splits))
 
 
 def read(location: str, split: str) -> list[dict[str, Any]]:
     """A split's records, in the order of the original files where they have an `idx`."""
-    builder = _builder(location)
-    try:
-        dataset = builder.as_dataset(split=split)
-    except (ValueError, AssertionError) as error:
-        raise UserError(f"{location} has no split {split!r}; it has {', '.join(builder.info.splits)}.") from error
-    records = [_plain(record, builder.info.features) for record in dataset.as_numpy_iterator()]
+    builder = tfds_sets.open_builder(location)
+    if split.partition("[")[0] not in builder.info.splits:
+        raise UserError(f"{location} has no split {split!r}; it has {', '.join(builder.info.splits)}.")
+    records = [_plain(record, builder.info.features) for record in tfds_sets.records(builder, split)]
     return sorted(records, key=lambda record: record.get("idx", 0))
-
-
-def _builder(location: str) -> Any:
-    from bertjax.data import corpus
-
-    return corpus.tfds_builder(location)
 
 
 def _plain(value: Any, feature: Any) -> Any:

@@ -27,18 +27,26 @@ def parameter_counts(model: ModelConfig, mesh: Mapping[str, int], stored: bool) 
 
 def estimate(phase: Phase, execution: Execution, mesh: Mapping[str, int], accumulation: int) -> float:
     """Bytes on one device."""
-    model, length, split = phase.model, phase.rows.length, mesh["model"]
+    shape = (phase.batch_size, phase.rows.length, phase.rows.shapes()["masked_ids"][0])
+    return step_bytes(phase.model, shape, execution, mesh, accumulation)
+
+
+def step_bytes(
+    model: ModelConfig, shape: tuple[int, int, int], execution: Execution, mesh: Mapping[str, int], accumulation: int
+) -> float:
+    """`estimate` for a global batch of (rows, length, masked predictions in a row)."""
+    (batch_rows, length, predictions), split = shape, mesh["model"]
     width = 2 if execution.dtype == "bfloat16" else 4
     stored = sum(parameter_counts(model, mesh, stored=True))
     kernels, others = parameter_counts(model, mesh, stored=False)
     weights = (12 + 4 * (accumulation > 1)) * stored + 2 * (width * kernels + 4 * others)
 
-    rows = phase.batch_size / sharding.replicas(mesh) / accumulation
+    rows = batch_rows / sharding.replicas(mesh) / accumulation
     scores = model.num_attention_heads * length / split * (4 + width)
     inner = (model.intermediate_size * (5 + model.gated) + 4 * model.hidden_size) / split * width
     layer = 24 * model.hidden_size + inner + scores * (length <= 1024)
     kept = 4 * model.hidden_size if execution.remat else layer
-    logits = phase.rows.shapes()["masked_ids"][0] * model.padded_vocab_size / split * 6
+    logits = predictions * model.padded_vocab_size / split * 6
     working = layer * length + scores * min(length, 1024) + logits
     return weights + rows * (model.num_hidden_layers * kept * length + working)
 

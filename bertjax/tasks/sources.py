@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from bertjax import files
+from bertjax.data import task_datasets
 from bertjax.errors import UserError
 
 _SPLIT_NAMES = {
@@ -95,8 +96,6 @@ def _in_folder(data: Data) -> dict[str, Source]:
 
 
 def _in_tfds(data: Data) -> dict[str, Source]:
-    from bertjax.data import task_datasets
-
     available = task_datasets.splits(data.path)
     chosen = _choose(data, available)
     for split in (files.path(name).name.split(".")[0] for name in names(data.extra)):

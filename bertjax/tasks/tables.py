@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bertjax import files
+from bertjax.data import task_datasets
 from bertjax.errors import UserError
 from bertjax.tasks.sources import Data, Source, names, some
 
@@ -74,8 +75,6 @@ def _records(source: Source, encoding: str) -> Iterator[tuple[str, Any]]:
     file, suffix = source.location, files.suffix(source.location)
     records: Iterable[Any]
     if source.tfds_split:
-        from bertjax.data import task_datasets
-
         records = task_datasets.read(file, source.tfds_split)
     elif suffix == ".parquet":
         records = _parquet(file)

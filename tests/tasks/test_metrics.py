@@ -1,0 +1,74 @@
+import warnings
+
+import numpy as np
+import pytest
+import scipy.stats
+import sklearn.metrics
+
+from bertjax import files
+from bertjax.tasks import conll, metrics, squad
+from bertjax.tasks.sources import Data, Source
+
+
+@pytest.mark.parametrize(
+    ("version", "system", "expected"),
+    [
+        ("v1.1", "bert-ensemble", {"exact_match": 86.2062, "f1": 92.1956}),
+        ("v1.1", "logistic-regression", {"exact_match": 40.1419, "f1": 50.9815}),
+        (
+            "v2.0",
+            "bert-single",
+            {"exact_match": 78.7417, "f1": 81.7753, "answerable_exact_match": 74.1059, "answerable_f1": 80.1818}
+            | {"unanswerable_exact_match": 83.3642, "unanswerable_f1": 83.3642},
+        ),
+    ],
+)
+def test_published_squad_predictions_get_their_official_scores(shared, version, system, expected):
+    questions = squad.read(Source(str(shared / f"data/squad/dev-{version}.json.gz")), Data())
+    predicted = files.read_json(shared / f"data/squad/predictions/{version}-{system}.json")
+    scores = metrics.answers({q.id: [answer.text for answer in q.label] for q in questions}, predicted)
+    assert {name: round(100 * value, 4) for name, value in scores.items()} == expected
+
+
+def test_published_wnut_predictions_get_their_official_scores(shared):
+    gold, predicted = (
+        [sentence.label for sentence in conll.read(Source(str(shared / "data/wnut17" / name)), Data())]
+        for name in ("emerging.test.annotated", "uh_ritual.predictions")
+    )
+    scores = {name: round(100 * value, 4) for name, value in metrics.tagging(gold, predicted).items()}
+    assert scores == {"precision": 57.5365, "recall": 32.9008, "f1": 41.8632}
+
+
+@pytest.mark.parametrize(("classes", "guessed"), [(2, 2), (2, 1), (3, 3), (5, 2)])
+def test_classification_agrees_with_scikit_learn(classes, guessed):
+    generator = np.random.default_rng(classes)
+    gold = generator.integers(classes, size=200)
+    predicted = np.where(generator.random(200) < 0.5, gold, generator.integers(classes, size=200)) % guessed
+    with warnings.catch_warnings(action="ignore"):
+        expected = {
+            "accuracy": sklearn.metrics.accuracy_score(gold, predicted),
+            "f1": sklearn.metrics.f1_score(gold, predicted, average="binary" if classes == 2 else "macro"),
+            "matthews": sklearn.metrics.matthews_corrcoef(gold, predicted),
+        }
+    assert metrics.classification(gold, predicted, classes) == pytest.approx(expected)
+
+
+def test_correlations_agree_with_scipy_on_ties_and_are_zero_for_a_constant():
+    generator = np.random.default_rng(0)
+    gold = generator.integers(6, size=100).astype(float)
+    predicted = (gold + generator.normal(size=100)).round(1) ** 3
+    expected = {
+        "pearson": scipy.stats.pearsonr(gold, predicted)[0],
+        "spearman": scipy.stats.spearmanr(gold, predicted)[0],
+    }
+    assert metrics.regression(gold, predicted) == pytest.approx(expected)
+    assert metrics.regression(gold, np.ones(100)) == {"pearson": 0, "spearman": 0}
+
+
+@pytest.mark.parametrize(
+    "tags",
+    ["B-A I-A B-A O B-B B-A", "I-A I-A B-A O I-B I-A", "B-A E-A S-A O S-B S-A", "B-A L-A U-A O U-B U-A"],
+    ids=["IOB2", "IOB1", "BIOES", "BILOU"],
+)
+def test_every_tag_scheme_gives_the_same_entities(tags):
+    assert metrics.entities(tags.split()) == [("A", 0, 2), ("A", 2, 3), ("B", 4, 5), ("A", 5, 6)]

@@ -1,0 +1,123 @@
+"""Windows and decoding, with stand-ins for the model whose right answers are known."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bertjax.errors import UserError
+from bertjax.tasks import base, classification, span, tagging
+from bertjax.tasks.base import Model, Settings, Setup
+from bertjax.tasks.conll import Sentence
+from bertjax.tasks.squad import Answer, Question
+from bertjax.text.tokenizer import SPECIAL_TOKENS, Normalizer, Tokenizer
+
+TOKENIZER = Tokenizer([*SPECIAL_TOKENS, *"abcxyz.?", "##a", "##b"], Normalizer())
+WORDS = st.sampled_from(["a", "Ab", "báa", "c.", "\U0001f600", "\u200b", "中", "a" * 20])
+FILLER = st.lists(st.tuples(WORDS, st.sampled_from([" ", "  ", "\u00a0", "\n"])).map("".join), max_size=30).map("".join)
+LENGTHS = st.integers(base.MIN_LENGTH, 40)
+
+
+def setup(labels=(), causal=False, **settings):
+    return Setup(TOKENIZER, labels, Settings(**settings), causal)
+
+
+def by_piece(setup, table):
+    """A model whose logits depend on the piece alone."""
+    logits = np.zeros((len(TOKENIZER), len(next(iter(table.values())))), np.float32)
+    for piece, values in table.items():
+        logits[TOKENIZER.ids[piece]] = values
+    return Model(setup, lambda inputs: [logits[tokens.ids] for tokens in inputs])
+
+
+@given(FILLER, FILLER, LENGTHS, st.integers(1, 50))
+def test_windows_fit_and_leave_out_no_part_of_the_context(question, context, max_length, stride):
+    ids = TOKENIZER.encode(context).ids
+    cut, _ = next(span.windows([Question(question, context)], setup(max_length=max_length, doc_stride=stride)))
+    assert {piece for window in cut for piece in range(window.start, window.end)} == set(range(len(ids)))
+    for tokens, start, end in cut:
+        assert len(tokens.ids) <= max_length and tokens.ids[tokens.first : -1].tolist() == ids[start:end]
+
+
+@given(FILLER, FILLER, st.integers(16, 40), st.booleans())
+def test_an_answer_is_labelled_and_found_as_an_exact_slice_wherever_it_is(before, after, max_length, causal):
+    question = Question("a?", f"{before}X\u00a0 Ý {after}", "q", (Answer("X\u00a0 Ý", len(before)),))
+    chosen = setup(causal=causal, max_length=max_length, doc_stride=4)
+    pointed = {tuple(TOKENIZER.tokens(i.inputs[0].ids[i.label])) for i in span.items([question], chosen)}
+    assert pointed - {("[SEP]",) * 2 if causal else ("[CLS]",) * 2} == {("x", "y")}
+    # The question's own pieces score highest, and are no answer.
+    (found,) = span.predict([question], [by_piece(chosen, {"x": (5, 0), "y": (0, 5), "?": (9, 9)})])
+    assert (found["answer"], found["start"], found["end"]) == ("X\u00a0 Ý", len(before), len(before) + 4)
+    assert sum(entry["probability"] for entry in found["nbest"]) == pytest.approx(1)
+
+
+def test_answers_run_forwards_and_are_no_longer_than_the_limit():
+    table = {"x": (5, 0), "y": (0, 6), "z": (0, 2)}
+    questions = [Question("?", "y x z a a y"), Question("?", ""), Question("?", "y x")]
+    found = span.predict(questions, [by_piece(setup(max_answer_length=3), table)])
+    assert [prediction["answer"] for prediction in found] == ["x z", "", "y"]
+    assert span.predict(questions[2:], [by_piece(setup(n_best=1), table)])[0]["answer"] == "y"
+
+
+def test_the_null_threshold_decides_on_no_answer_and_is_tuned_for_f1():
+    table = {"[CLS]": (2, 2), "x": (3, 3), "y": (1.5, 1.5), "z": (0.5, 0.5)}
+    questions = [Question("?", text, text, (Answer(text, 0),) * (text != "z")) for text in "xyz"]
+    found = span.predict(questions, [by_piece(setup(allow_null=True), table)])
+    assert [(prediction["answer"], prediction["null_odds"]) for prediction in found] == [("x", -2), ("", 1), ("", 3)]
+    assert span.best_threshold(questions, found) == 2
+    assert [span.choose(prediction, 2)["answer"] for prediction in found] == ["x", "y", ""]
+    with pytest.raises(UserError, match="allow_null"):
+        span.items(questions, setup())
+
+
+def test_an_ensemble_picks_the_span_that_its_members_share():
+    models = [by_piece(setup(max_answer_length=1), {own: (3, 3), "z": (2.9, 2.9)}) for own in "xy"]
+    question = Question("?", "x y z")
+    assert [span.predict([question], members)[0]["answer"] for members in (models[:1], models)] == ["x", "z"]
+
+
+def test_an_ensemble_matches_labels_by_name():
+    def constant(labels, logits):
+        return Model(setup(labels), lambda inputs: [np.log(logits)] * len(inputs))
+
+    models = [constant(("no", "yes"), [0.6, 0.4]), constant(("yes", "no"), [0.8, 0.2])]
+    (found,) = classification.predict([classification.Example("a")], models)
+    assert found == {"label": "yes", "probabilities": pytest.approx({"no": 0.4, "yes": 0.6})}
+
+
+@given(
+    st.lists(st.lists(WORDS | st.just("xab"), max_size=12), min_size=1, max_size=5), LENGTHS, st.sampled_from([-1, 0])
+)
+def test_every_word_is_tagged_once_at_its_first_piece(texts, max_length, document):
+    sentences = [Sentence(tuple(w), tuple("B-X" if word == "xab" else "O" for word in w), document) for w in texts]
+    chosen = setup(("O", "B-X"), max_length=max_length)
+    found = tagging.predict(sentences, [by_piece(chosen, {"x": (0, 1)})])
+    assert [tuple(prediction["tags"]) for prediction in found] == [sentence.label for sentence in sentences]
+    items = tagging.items(sentences, chosen)
+    assert all(len(item.label) <= max_length for item in items)
+    taught = [
+        (piece, tag) for item in items for piece, tag in zip(item.inputs[0].ids, item.label, strict=True) if tag >= 0
+    ]
+    assert len(taught) == sum(map(len, texts)) and all((piece == TOKENIZER.ids["x"]) == tag for piece, tag in taught)
+
+
+def test_a_sentence_gets_context_from_its_own_document_only():
+    sentences = [
+        Sentence(tuple(text), None, document) for text, document in [("aaaa", 0), ("xx", 0), ("bbbb", 0), ("c", 1)]
+    ]
+
+    def texts(**settings):
+        return ["".join(TOKENIZER.tokens(w.tokens.ids[1:-1])) for w in tagging.windows(sentences, setup(**settings))]
+
+    assert texts(max_length=8) == ["aaaaxx", "aaxxbb", "xxbbbb", "c"]
+    assert texts(document_context=False) == ["aaaa", "xx", "bbbb", "c"]
+
+
+@given(st.integers(0, 30), st.integers(0, 30), LENGTHS)
+def test_a_pair_is_cut_as_the_original_cuts_it(first, second, max_length):
+    tokens, was_cut = base.encode(setup(max_length=max_length), "a " * first, "b " * second)
+    assert was_cut == (first + second + 3 > max_length)
+    while first + second + 3 > max_length:
+        first, second = (first - 1, second) if first > second else (first, second - 1)
+    assert TOKENIZER.tokens(tokens.ids) == ["[CLS]", *"a" * first, "[SEP]", *"b" * second, "[SEP]"]
+    assert tokens.first == first + 2
