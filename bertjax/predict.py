@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import os
 import re
 import sys
@@ -15,6 +16,8 @@ from bertjax.errors import UserError
 from bertjax.interop import loader
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
+
+log = logging.getLogger("bertjax.predict")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -33,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if source and (files.is_remote(source) or os.path.isfile(files.path(source))):  # A pipe can be read only once.
         for record in records.read(source, flags.format, flags.encoding, spec.pairs):
             spec.check(record)
-    _write(results, flags.output)
+    if not _write(results, flags.output):
+        log.warning("%s holds no input, so there is no output.", source or "Standard input")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -86,7 +90,9 @@ def _load(name: str, flags: argparse.Namespace) -> inference.Model:
     return inference.Model(Bundle(ModelConfig(vocab_size=len(tokenizer)), tokenizer), window_tokens=1)
 
 
-def _write(results: Iterable[inference.Result], output: str) -> None:
+def _write(results: Iterable[inference.Result], output: str) -> int:
+    """Returns the number of lines written."""
+    number = 0
     if output != "-":
         files.path(output).parent.mkdir(parents=True, exist_ok=True)
     with contextlib.nullcontext(sys.stdout.buffer) if output == "-" else files.path(output).open("wb") as stream:
@@ -98,6 +104,7 @@ def _write(results: Iterable[inference.Result], output: str) -> None:
             stream.write(line.encode(errors="backslashreplace") + b"\n")  # A lone surrogate becomes its JSON escape.
             if output == "-":
                 stream.flush()
+    return number
 
 
 if __name__ == "__main__":

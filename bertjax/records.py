@@ -56,7 +56,7 @@ def from_values(values: Iterable[Any]) -> Iterator[Record]:
 def read(file: str | None, form: str | None = None, encoding: str = "utf-8", pairs: bool = False) -> Iterator[Record]:
     """Reads a file, or standard input for None. With `pairs`, `PAIR_SEPARATOR` splits a line of text in two.
 
-    A blank line of text is an input, so that output line n answers input line n. A blank line of JSON is not.
+    A blank line of text is an input unless only blank lines follow, so that output line n answers input line n.
     """
     name = file or "Standard input"
     if form is None and files.suffix(name) in _TABLE_SUFFIXES:
@@ -69,13 +69,18 @@ def read(file: str | None, form: str | None = None, encoding: str = "utf-8", pai
         form = "jsonl"
     elif form is None:
         form, lines = _detect_format(lines)
+    previous = 0
     for number, line in lines:
+        if not line.strip():
+            continue
         where = f"{name}, line {number}"
-        if form == "text":
-            first, separator, second = line.rpartition(PAIR_SEPARATOR)
-            yield Record(where, {"text": first, "text_pair": second} if pairs and separator else {"text": line})
-        elif line.strip():
+        if form == "jsonl":
             yield Record(where, _parse_object(line, where))
+            continue
+        yield from (Record(f"{name}, line {blank}", {"text": ""}) for blank in range(previous + 1, number))
+        first, separator, second = line.rpartition(PAIR_SEPARATOR)
+        yield Record(where, {"text": first, "text_pair": second} if pairs and separator else {"text": line})
+        previous = number
 
 
 def _detect_format(lines: Iterator[tuple[int, str]]) -> tuple[str, Iterator[tuple[int, str]]]:

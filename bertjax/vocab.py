@@ -8,7 +8,10 @@ from collections.abc import Iterable, Sequence
 from bertjax import cli, files
 from bertjax.errors import UserError
 from bertjax.interop import growth, loader, publish, tokenizer_files
+from bertjax.text import learner
 from bertjax.text.tokenizer import Normalizer, Tokenizer
+
+_ACCENT_SAMPLE, _MANY_STRIPPED = 2000, 0.03  # Texts looked at, and a share of their words.
 
 log = logging.getLogger("bertjax.vocab")
 
@@ -36,16 +39,28 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _learn(flags: argparse.Namespace) -> None:
-    from bertjax.text import learner
-
+    learner.check_size(flags.size)
     lowercase = flags.lowercase is not False
     normalizer = Normalizer(lowercase, lowercase if flags.strip_accents is None else flags.strip_accents)
-    tokenizer = Tokenizer(learner.learn(_texts(flags), flags.size, normalizer), normalizer)
+    texts = list(_texts(flags))
+    if normalizer.strip_accents:
+        _warn_of_lost_accents(texts)
+    tokenizer = Tokenizer(learner.learn(texts, flags.size, normalizer), normalizer)
     tokenizer_files.write(tokenizer, files.path(flags.output))
     log.info(
         "Wrote %d pieces to %s, with lowercase=%s and strip_accents=%s.",
         *(len(tokenizer), flags.output, normalizer.lowercase, normalizer.strip_accents),
     )
+
+
+def _warn_of_lost_accents(texts: Sequence[str]) -> None:
+    words = learner.count_words(texts[:: len(texts) // _ACCENT_SAMPLE + 1], Normalizer(False, False))
+    changed = sum(count for word, count in words.items() if Normalizer(False, True).words(word) != [word])
+    if changed > _MANY_STRIPPED * words.total():
+        log.warning(
+            "Accent stripping changes %.0f%% of the words, and may merge different ones. Pass --no-strip-accents.",
+            100 * changed / words.total(),
+        )
 
 
 def _extend(flags: argparse.Namespace) -> None:

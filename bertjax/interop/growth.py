@@ -1,6 +1,5 @@
 """Giving a trained model more words."""
 
-import collections
 import dataclasses
 import logging
 import re
@@ -12,7 +11,7 @@ from bertjax import files
 from bertjax.errors import UserError
 from bertjax.interop import tensors
 from bertjax.interop.bundle import Bundle
-from bertjax.text import vocabulary
+from bertjax.text import learner, vocabulary
 from bertjax.text.tokenizer import MAX_WORD_CHARACTERS, Tokenizer
 
 _UNUSED = re.compile(r"\[unused\d+\]")
@@ -40,16 +39,11 @@ def read_words(file: files.PathLike, tokenizer: Tokenizer, encoding: str = "utf-
 
 def mine_words(texts: Iterable[str], tokenizer: Tokenizer) -> list[str]:
     """Words seen at least twice that are not one token, with those that would save the most tokens first."""
-    chunks = collections.Counter(chunk.group() for text in texts for chunk in tokenizer.normalizer.chunks(text))
-    counts = collections.Counter[str]()
-    for chunk, count in chunks.items():
-        for word in tokenizer.normalizer.words(chunk):
-            counts[word] += count
     # An unknown word saves no token but gains a meaning, which is counted as one.
     savings = {
         word: count * max(len(tokenizer.encode(word).ids) - 1, 1)
-        for word, count in counts.items()
-        if count > 1 and word not in tokenizer.ids and len(word) <= MAX_WORD_CHARACTERS
+        for word, count in learner.count_words(texts, tokenizer.normalizer).items()
+        if count > 1 and word not in tokenizer.ids
     }
     return sorted(savings, key=lambda word: (-savings[word], word))
 

@@ -36,9 +36,9 @@ _TIED = {
 log = logging.getLogger(__name__)
 
 
-def save(bundle: Bundle, folder: files.PathLike) -> None:
+def save(bundle: Bundle, destination: files.PathLike) -> None:
     """Writes a model folder, which is complete once it has config.json. Empty `bundle.params` writes no weights."""
-    folder, config = files.path(folder), bundle.config
+    folder, config = files.path(destination), bundle.config
     fields = config_files.to_huggingface(bundle)
     (folder / CONFIG).unlink(missing_ok=True)
     tokenizer_files.write(bundle.tokenizer, folder, config.max_position_embeddings, config.type_vocab_size > 1)

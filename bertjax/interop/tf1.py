@@ -79,11 +79,11 @@ def problem(bundle: Bundle) -> str | None:
     return None
 
 
-def save(bundle: Bundle, folder: files.PathLike) -> None:
+def save(bundle: Bundle, destination: files.PathLike) -> None:
     """Writes a folder like a released one, which is complete once it has bert_config.json."""
     if reason := problem(bundle):
         raise UserError(f"This model cannot be a TF1 checkpoint: {reason}. Keep it as a Hugging Face folder.")
-    folder, fields = files.path(folder), config_files.to_original(bundle)
+    folder, fields = files.path(destination), config_files.to_original(bundle)
     if unsaid := fields[config_files.NATIVE]["model"]:
         log.warning("%s has no field for %s. bertjax will remember; the original code will not.", CONFIG, unsaid)
     if bundle.embedding:

@@ -49,11 +49,12 @@ def test_tokens_have_offsets_and_a_literal_mask_is_plain_text(run):
     [
         ("in.txt", "\ufeff" + "\r\n".join(TEXTS), ()),
         ("in.txt", "\n".join(TEXTS).encode("cp1252"), ("--encoding", "cp1252")),
+        ("in.txt", "\n".join(TEXTS) + "\n\n \t\n", ()),
         ("in.tsv", "\n".join(TEXTS), ("--format", "text")),
         ("IN.JSONL", "\n \n".join(json.dumps({"id": 1, "text": text, "text_pair": None}) for text in TEXTS), ()),
         ("unnamed", "\n" + "\n".join(json.dumps({"Text ": text}) for text in TEXTS), ()),
     ],
-    ids=["windows", "encoding", "format", "jsonl", "detected"],
+    ids=["windows", "encoding", "blank end", "format", "jsonl", "detected"],
 )
 def test_ordinary_variation_changes_nothing(run, name, content, flags):
     clean = run("\n".join(TEXTS) + "\n", "--task=tokens")
@@ -88,6 +89,11 @@ def test_standard_input_and_an_output_file(command, folder, tmp_path, monkeypatc
 def test_bad_input_is_refused_before_any_output(run, name, content, flags, message):
     code, results, log = run(content, *flags, name=name)
     assert (code, results) == (1, []) and message in log
+
+
+def test_an_empty_file_is_reported(run):
+    code, results, log = run("\n", "--task=tokens")
+    assert (code, results) == (0, []) and "holds no input" in log
 
 
 def test_the_input_is_never_overwritten(run, tmp_path):

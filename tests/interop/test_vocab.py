@@ -19,9 +19,10 @@ def corpus(tmp_path):
     ("flags", "expected"), [((), "ano"), (("--no-strip-accents",), "año"), (("--no-lowercase",), "Año")]
 )
 def test_a_learned_vocabulary_carries_its_casing(command, corpus, tmp_path, flags, expected):
-    assert command(vocab, "--corpus", corpus, "--size", 60, "--output", tmp_path / "out", *flags)[0] == 0
+    code, _, log = command(vocab, "--corpus", corpus, "--size", 60, "--output", tmp_path / "out", *flags)
+    assert code == 0 and ("--no-strip-accents" in log) == (expected == "ano")
     tokenizer = loader.load_tokenizer(tmp_path / "out")
-    assert len(tokenizer) <= 60 and tokenizer.decode(tokenizer.encode("Año").ids) == expected
+    assert len(tokenizer) == 60 and tokenizer.decode(tokenizer.encode("Año").ids) == expected
 
 
 @pytest.mark.parametrize(
