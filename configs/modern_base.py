@@ -3,7 +3,7 @@
     python -m bertjax.train --config configs/modern_base.py --workdir gs://BUCKET/modern
 
 Pre-norm, rotary positions, a gated feed-forward, no biases, global attention in every third layer, 30% masking and a
-warm-up-stable-decay schedule. The last 15% of the steps run at length 8,192 with a larger rotary base. ModernBERT itself
+warm-up-stable-decay schedule. The last 15% of the steps run at length 8,192 with a larger rotary base. ModernBERT
 took 2T tokens, and used StableAdamW where this uses AdamW with clipping. It exports as Hugging Face's ModernBERT.
 """
 

@@ -165,11 +165,16 @@ def open_sources(corpus: str, reading: Reading) -> list[Source]:
     return sources
 
 
+def text_size(item: Item) -> int:
+    """About how many characters an item holds."""
+    return item.size * (3 if isinstance(item, File) and item.path.suffix in (".gz", ".bz2", ".parquet") else 1)
+
+
 def sample(sources: Sequence[Source]) -> Iterator[str]:
     """All the sentences of a small corpus; of a larger one, `SAMPLE_CHARACTERS` taken from across its files."""
     items = [item for source in sources for item in source.items]
     random.Random(0).shuffle(items)
-    sizes = [item.size * (3 if isinstance(item, File) and item.path.suffix in (".gz", ".bz2") else 1) for item in items]
+    sizes = [text_size(item) for item in items]
     total, left = sum(sizes), SAMPLE_CHARACTERS
     stride = min(math.ceil(total / SAMPLE_CHARACTERS), _LONGEST_STRIDE)
     for item, size in zip(items, sizes, strict=True):

@@ -18,7 +18,7 @@ import tqdm
 
 from bertjax import files, hosts
 from bertjax.data import store, wordpiece
-from bertjax.data.corpus import Item, Source
+from bertjax.data.corpus import Item, Source, text_size
 from bertjax.data.framework import tensorflow
 from bertjax.data.layouts import BREAK
 from bertjax.text.tokenizer import Normalizer, Tokenizer
@@ -40,7 +40,7 @@ class Block(NamedTuple):
 
 def write_shards(folder: files.Path, source: Source, tokenizer: Tokenizer) -> None:
     groups, encode, stop = _groups(source), wordpiece.make_encoder(tokenizer), threading.Event()
-    sizes = [sum(item.size for item in group) for group in groups]
+    sizes = [sum(map(text_size, group)) for group in groups]
     # All hosts read a group that is too large for one, and take turns at its shards.
     shared = [size * hosts.count() > sum(sizes) for size in sizes]
     mine = [index for index in range(len(groups)) if shared[index] or index % hosts.count() == hosts.index()]
@@ -72,7 +72,9 @@ def write_shards(folder: files.Path, source: Source, tokenizer: Tokenizer) -> No
         advance(left)
 
     total = sum(sizes[index] for index in mine)
-    bar = tqdm.tqdm(total=total, unit="B", unit_scale=True, mininterval=1, disable=hosts.index() > 0)
+    bar = tqdm.tqdm(
+        total=total, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", mininterval=1, disable=hosts.index() > 0
+    )
     with bar, concurrent.futures.ThreadPoolExecutor(readers) as threads:
         try:
             for finished in concurrent.futures.as_completed(threads.submit(write_group, i, bar.update) for i in mine):

@@ -55,15 +55,16 @@ def plan(
     say(f"Model: {count:,} parameters, {execution.dtype} products{', rematerialised' * execution.remat}")
     if problem := huggingface.architecture_problem(model):
         log.warning("The finished model will load in bertjax but not in transformers: %s", problem)
-    steps = [phase.stop - phase.start for phase in recipe.phases]
-    for phase, cost, length in zip(recipe.phases, found, steps, strict=True):
-        say(f"\nPhase {phase.number}: {length:,} steps of {phase.batch_size:,} rows of {phase.rows.length} tokens")
+    flops = hours = 0.0
+    for phase, cost in zip(recipe.phases, found, strict=True):
+        steps, rows = phase.stop - phase.start, phase.batch_size // sharding.replicas(mesh)
+        flops, hours = flops + steps * cost.flops, hours + steps * cost.seconds / 3600
         say(
-            f"  batch per device: {phase.batch_size // sharding.replicas(mesh):,} rows, accumulation {cost.accumulation}"
-        )
-        say(f"  memory per device, estimated: {cost.memory / _GIB:.2f} of {tpu.device.memory / _GIB:.2f} GiB")
-        say(
-            f"  a step, estimated: {cost.arithmetic * 1e3:,.1f} ms of arithmetic, {cost.traffic * 1e3:,.1f} ms of gradient and optimizer traffic"
+            f"\nPhase {phase.number}: {steps:,} steps of {phase.batch_size:,} rows of {phase.rows.length} tokens\n"
+            f"  batch per device: {rows:,} rows, accumulation {cost.accumulation}\n"
+            f"  a step, estimated: {cost.arithmetic * 1e3:,.1f} ms of arithmetic, "
+            f"{cost.traffic * 1e3:,.1f} ms of gradient and optimizer traffic\n"
+            f"  memory per device, estimated: {cost.memory / _GIB:.2f} of {tpu.device.memory / _GIB:.2f} GiB"
         )
         if compile_it:
             for line in _compile(config, recipe, phase, execution, tpu, mesh, cost.accumulation):
@@ -71,17 +72,15 @@ def plan(
         elif cost.memory > tpu.device.memory:
             raise _does_not_fit(phase, execution, tpu, mesh, cost.accumulation)
 
-    flops = sum(length * cost.flops for length, cost in zip(steps, found, strict=True))
-    hours = sum(length * cost.seconds for length, cost in zip(steps, found, strict=True)) / 3600
     bound = ", bounded by traffic" * any(cost.traffic > cost.arithmetic for cost in found)
     say(
-        f"\nIn all: {flops:.2e} FLOPs; an estimated {hours:,.1f} hours ({hours * tpu.chips:,.0f} chip-hours) at {mfu:.0%} MFU{bound}"
+        f"\nIn all: {flops:.2e} FLOPs; an estimated {hours:,.1f} hours ({hours * tpu.chips:,.0f} chip-hours) "
+        f"at {mfu:.0%} MFU{bound}\nEpochs: {_epochs(config, recipe, workdir)}"
     )
-    say(f"Epochs: {_epochs(config, recipe, workdir)}")
     if _is_too_large(recipe, found):
         log.warning(
-            f"{tpu.name} is too large for this batch: at {recipe.phases[0].batch_size // sharding.replicas(mesh)} rows a "
-            f"device, the chips spend much of each step moving weights.{_cheaper(config, recipe, execution, tpu, mfu)}"
+            f"{tpu.name} is too large for this batch: with so few rows each, the chips spend much of a step moving "
+            f"weights.{_cheaper(config, recipe, execution, tpu, mfu)}"
         )
     say(f"The run fits {tpu.name}.")
 
@@ -163,12 +162,8 @@ def _does_not_fit(
     ways = [way for way, works in options.items() if works]
     if not ways and memory.estimate(phase, remat, sharded, most) <= limit:
         ways = [f"--config.remat=True --config.mesh.fsdp=-1 --config.accumulation={most}"]
-    advice = (
-        f"Try {' or '.join(ways)}."
-        if ways
-        else "Even accumulation, remat and sharding together would not do; use a larger slice."
-    )
-    return UserError(f"Phase {phase.number} does not fit in the memory of {tpu.name}. {advice}")
+    advice = " or ".join(ways) or "a larger slice: accumulation, remat and sharding together are not enough"
+    return UserError(f"Phase {phase.number} does not fit in the memory of {tpu.name}. Try {advice}.")
 
 
 def _epochs(config: ConfigDict, recipe: recipes.Recipe, workdir: str) -> str:
@@ -176,5 +171,6 @@ def _epochs(config: ConfigDict, recipe: recipes.Recipe, workdir: str) -> str:
     if not files.is_remote(store) and (store / "corpus.json").exists():
         report = files.read_json(store / "corpus.json")
         if [source["name"] for source in report["sources"]] == corpus.names(config.data.corpus):
-            return f"about {report['epochs'] * recipe.token_slots() / report['token_slots']:,.1f}, over {report['tokens']:,} tokens"
+            epochs = report["epochs"] * recipe.token_slots() / report["token_slots"]
+            return f"about {epochs:,.1f}, over {report['tokens']:,} tokens"
     return "unknown until this corpus has a token store on this machine; `prepare` makes one, and reports them"

@@ -1,0 +1,32 @@
+"""Plots one or more runs, finished or not, on a self-contained HTML page."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from bertjax import cli
+from bertjax.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="bertjax report", description=__doc__)
+    parser.add_argument("workdirs", nargs="+", metavar="WORKDIR")
+    parser.add_argument("--output", metavar="FILE", help="default: report.html in the first workdir")
+    flags = parser.parse_args(argv)
+    output = flags.output or os.path.join(flags.workdirs[0], "report.html")
+    if os.path.exists(output) and not output.lower().endswith((".html", ".htm")):
+        raise UserError(f"{output} exists and is not an HTML file, so it is left alone. Choose another --output.")
+
+    import jax
+
+    from bertjax.reporting import page
+
+    jax.config.update("jax_platforms", "cpu")  # The run may still be using the accelerators.
+    page.write(flags.workdirs, output)
+    logging.getLogger("bertjax").info("Wrote %s.", output)
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run(main))
