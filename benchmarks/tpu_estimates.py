@@ -26,7 +26,7 @@ def cycles(program: str, scanned_layers: int) -> int:
     """The sum over a program's fusions. The text lists the body of the loop over layers once."""
     bodies = re.findall(r'body=%([\w.-]+).*op_name="[^"]*encoder\._run/while"', program)
     total = 0
-    for name, text in re.findall(r"^(?:ENTRY )?%([\w.-]+) .*?\{$(.*?)^\}", program, re.MULTILINE | re.DOTALL):
+    for name, text in re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{$(.*?)^\}", program, re.MULTILINE | re.DOTALL):
         estimates = [int(found) for found in re.findall(r'"estimated_cycles":"(\d+)"', text)]
         known = sum(estimate for estimate in estimates if estimate < 2**62)  # "Unknown" is the largest int64.
         total += known * (scanned_layers if name in bodies else 1)

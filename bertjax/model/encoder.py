@@ -138,16 +138,23 @@ class Encoder(nn.Module):
     ) -> list[jax.Array]:
         config, count = self.config, self.config.num_hidden_layers
         batch = {name: jnp.asarray(batch[name], jnp.int32) for name in INPUTS}
-        stacked = self.get_variable("params", "layers")
+        stacked: Any = self.get_variable("params", "layers")
 
         def run_layer(stream: Stream, params: Any, index: Any, window: int, at: jax.Array | None = None) -> Stream:
-            apply = Layer(config, self.execution, window, parent=None).apply
-            if self.execution.remat:
-                apply = jax.checkpoint(apply)
-            elif not isinstance(index, int):
-                # Unrolled, the compiler chooses what to store. In a scan, every intermediate would be stacked.
-                apply = jax.checkpoint(apply, policy=SAVE_COSTLY, prevent_cse=False)
-            return apply({"params": params}, stream, batch, dropout.site(keys, index + 1), at)  # type: ignore[return-value]
+            layer = Layer(config, self.execution, window, parent=None)
+            return layer.apply({"params": params}, stream, batch, dropout.site(keys, index + 1), at)  # type: ignore[return-value]
+
+        def run_scanned(stream: Stream, params: Any, first: jax.Array, offset: int) -> Stream:
+            # Indexed inside the checkpoint, or the scan would store a second copy of the weights.
+            params = jax.tree.map(lambda leaf: leaf[offset], params)
+            return run_layer(stream, params, first + offset, config.window(offset))
+
+        # Unrolled, the compiler chooses what to store. A scan with no policy would stack every intermediate value.
+        remat = self.execution.remat
+        run_scanned = jax.checkpoint(
+            run_scanned, policy=None if remat else SAVE_COSTLY, prevent_cse=False, static_argnums=3
+        )
+        run_unrolled = jax.checkpoint(run_layer, static_argnums=(2, 3)) if remat else run_layer
 
         embedded = self.embeddings(batch, dropout.site(keys, 0))
         stream = (embedded.astype(jnp.float32) if config.pre_norm else embedded, embedded)
@@ -160,8 +167,8 @@ class Encoder(nn.Module):
 
             def run_period(carried: Any, inputs: tuple[Any, jax.Array]) -> tuple[Any, None]:
                 stream = carried if config.pre_norm else (carried, carried)
-                for offset, params in enumerate(_unstack(inputs[0])):
-                    stream = run_layer(stream, params, inputs[1] + offset, config.window(offset))
+                for offset in range(period):
+                    stream = run_scanned(stream, *inputs, offset)
                 return stream if config.pre_norm else stream[1], None
 
             periods = jax.tree.map(lambda leaf: leaf[:scanned].reshape(-1, period, *leaf.shape[1:]), stacked)
@@ -170,7 +177,9 @@ class Encoder(nn.Module):
             stream = carried if config.pre_norm else (carried, carried)  # type: ignore[assignment]
             outputs.append(stream[1])
         for index, params in enumerate(_unstack(jax.tree.map(lambda leaf: leaf[scanned:], stacked)), scanned):
-            stream = run_layer(stream, params, index, config.window(index), positions if index == count - 1 else None)
+            stream = run_unrolled(
+                stream, params, index, config.window(index), positions if index == count - 1 else None
+            )
             outputs.append(stream[1])
         return outputs
 
@@ -190,4 +199,4 @@ def _unstack(stacked: Any) -> list[Any]:
     leaves, structure = jax.tree.flatten(stacked)
     if not leaves[0].shape[0]:
         return []
-    return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]

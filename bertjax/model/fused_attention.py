@@ -55,8 +55,10 @@ def _fused(kernel: ModuleType, scale: float, *inputs: Any) -> jax.Array:
 
 def _forward(kernel: ModuleType, scale: float, *inputs: Any) -> tuple[jax.Array, Any]:
     """Besides its inputs and output, the backward pass needs only each query's log of its softmax denominator."""
-    output, log_totals = map(costly, launch(kernel.forward, *inputs, scale=scale))
-    return output, (*inputs, output, log_totals)
+    output, log_totals = launch(kernel.forward, *inputs, scale=scale)
+    # Stored with its heads side by side, which is how the kernel writes it and the next product reads it.
+    output = costly(output.reshape(*output.shape[:2], -1)).reshape(output.shape)
+    return output, (*inputs, output, costly(log_totals))
 
 
 def _backward(kernel: ModuleType, scale: float, saved: Any, output_grad: jax.Array) -> Any:

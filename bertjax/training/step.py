@@ -111,7 +111,7 @@ def make_step(loss: Loss, optimizer: Optimizer, mesh: Mesh, dtype: str = "float3
             counts = {name: count for name, (_, count) in whole.items()}
 
             def accumulate(totals: Any, micro: Any) -> tuple[Any, None]:
-                return jax.tree.map(jnp.add, totals, gradients(*micro, counts)), None
+                return jax.tree.map(jnp.add, totals, gradients(micro[0], micro[1], counts)), None
 
             zeros = jax.tree.map(jnp.zeros_like, (state["params"], whole))
             micro_batches = jax.tree.map(lambda array: _split(array, accumulation), (batch, keys))
@@ -136,10 +136,15 @@ def working_copy(params: Params, mesh: Mesh, dtype: str) -> Params:
     def cast(path: Any, leaf: jax.Array) -> jax.Array:
         return leaf.astype(dtype) if leaf.ndim == 3 and path[-1].key == "kernel" else leaf
 
-    params = jax.lax.with_sharding_constraint(
-        jax.tree.map_with_path(cast, params), sharding.tree_shardings(params, mesh)
-    )
-    return jax.lax.with_sharding_constraint(params, sharding.tree_shardings(params, mesh, stored=False))
+    def gather(leaf: jax.Array, stored: Any, read: Any) -> jax.Array:
+        # The encoder runs its last layer apart. Gathered apart too, the other layers need no copy to be cut out.
+        apart = leaf.ndim == 3 and len(leaf) > 1 and stored != read
+        parts = [leaf[:-1], leaf[-1:]] if apart else [leaf]
+        parts = jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(parts, stored), read)
+        return jnp.concatenate(parts) if apart else parts[0]
+
+    layouts = (sharding.tree_shardings(params, mesh, stored) for stored in (True, False))
+    return jax.tree.map(gather, jax.tree.map_with_path(cast, params), *layouts)
 
 
 def _arrange(params: Params, frozen: tuple[str, ...], zeros: Callable[[Any], Any]) -> State:

@@ -1,0 +1,33 @@
+"""The GPU's kernels as compiled for one. The other tests confine JAX to the CPU, so this starts its own process."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+HAS_PLUGIN = any(entry.name.startswith("xla_cuda") for entry in importlib.metadata.entry_points(group="jax_plugins"))
+
+SCRIPT = """
+import sys
+import jax
+from bertjax import files
+from bertjax.model.config import Execution, ModelConfig
+from bertjax.training import attention_choice, sharding
+
+mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "model": 1}, jax.devices()[:1])
+config = ModelConfig(local_window=64)
+print(attention_choice.choose("gpu", config, Execution(sys.argv[1]), mesh, 4, 400, files.path(sys.argv[2])))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (HAS_PLUGIN and shutil.which("nvidia-smi")), reason="needs an NVIDIA GPU and jax[cuda13]")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_gpu_kernels_compile_and_agree_with_the_plain_layer(dtype, tmp_path):
+    environment = os.environ | {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    command = [sys.executable, "-c", SCRIPT, dtype, tmp_path / "attention.json"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.stdout == "gpu\n", result.stderr
