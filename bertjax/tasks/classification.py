@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -41,12 +42,14 @@ def read(source: Source, data: Data) -> list[Example]:
         )
         for row in tables.read(source, data)
     ]
+    if examples and not any(example.text for example in examples):
+        raise UserError(f"The column {data.text!r} of {source} is empty. Name another with --config.data.text=NAME.")
     if empty := [example.where for example in examples if "" in (example.text, example.text_pair)]:
         log.warning(
             "%d example(s) have an empty text, and are used as they are. The first is %s.", len(empty), empty[0]
         )
     # Published test sets fill the label column with -1.
-    if all(example.label in ("-1", "-1.0") for example in examples):
+    if "-1" not in known and all(example.label in ("-1", "-1.0") for example in examples):
         return [example._replace(label=None) for example in examples]
     return _with_scores(examples, data) if len(known) == 1 else examples
 
@@ -108,7 +111,7 @@ def _label(value: Any, known: Sequence[str], where: str) -> str | None:
         return str(value.number) if str(value.number) in known and value.name not in known else value.name
     if isinstance(value, list | dict):
         raise UserError(f"{where}, has a {type(value).__name__} for a label. Each example takes one class or score.")
-    label = "" if value is None else str(value).strip()
+    label = "" if value is None else unicodedata.normalize("NFC", str(value).strip())
     if len(known) != 1 and label not in known and (whole := _WHOLE_NUMBER.fullmatch(label)):
         return whole.group(1)  # Data frames write the class 1 as 1.0.
     return label or None
@@ -137,6 +140,8 @@ def _with_scores(examples: list[Example], data: Data) -> list[Example]:
             raise UserError(f"{example.where}, has the score {text!r}, which is not a number.")
         return value
 
+    if written and examples[-1].text.casefold().rstrip(":") in ("total", "sum", "average", "mean"):
+        raise UserError(f"{examples[-1].where}, looks like a spreadsheet's summary row. Delete it, or move it up.")
     return [example if example.label is None else example._replace(label=number(example)) for example in examples]
 
 
@@ -145,7 +150,8 @@ def _classes(examples: Sequence[Example]) -> list[str]:
     spellings: dict[str, str] = {}
     for example in examples:
         label = str(example.label)
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
+        lookalike = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (other := spellings.setdefault(lookalike, label)) != label:
             raise UserError(
                 f"{example.where}, has the label {label!r}, and an earlier row has {other!r}. "
                 "Spell them alike or, if they are two classes, list every class in data.labels."

@@ -143,6 +143,8 @@ def test_a_comma_in_a_score_is_decimal_only_when_that_is_certain(write):
         ("classification", "text,class\na,x", "", "no labels.*data.label"),
         ("classification", "text,label\na,x\nb,X", "text,label\nc,x", "line 3, has the label 'X'"),
         ("classification", "text,label\na,0.5\nb,1.5", "text,label\nc,0.5", "data.labels=score"),
+        ("classification", "text,label\na,x\nb,x.", "text,label\nc,x", "line 3, has the label 'x.'"),
+        ("classification", "text,label\n,x\n,y", "", "column 'text' .* is empty"),
         ("choice", "text,ending0,ending1,label\na,b,c,2", "", "line 2, has the label '2'"),
         ("tagging", "a B-PER\nb B-LOC", "c O\n\nd O\ne B-ORG", "dev.csv, line 4, has the tag 'B-ORG'"),
         ("tagging", "a B-PER\nb NN", "", "train.csv, line 2, has the tag 'NN'"),
@@ -153,6 +155,16 @@ def test_bad_data_is_refused_by_file_and_line(write, tmp_path, kind, train, dev,
     write("train.csv", train), write("dev.csv", dev)
     with pytest.raises(UserError, match=message):
         splits.read(kind, Data(path=str(tmp_path)))
+
+
+def test_a_summary_row_is_not_taken_for_a_score(write):
+    with pytest.raises(UserError, match="line 4.*summary row"):
+        classification.read(write("a.csv", "text,label\na,1\nb,2\nTotal,3"), Data(labels="score"))
+
+
+def test_both_forms_of_an_accent_are_one_class(write):
+    examples = classification.read(write("a.csv", "text,label\na,\u00e9\nb,e\u0301"), Data())
+    assert examples[0].label == examples[1].label
 
 
 def test_broken_rows_are_skipped_only_on_request_and_listed(write, warnings):
