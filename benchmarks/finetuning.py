@@ -77,6 +77,7 @@ def execute(run: Run, flags: argparse.Namespace, jobs: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as workdir:
         command = [sys.executable, *program, "--config", f"configs/finetune/{run.config}.py", "--workdir", workdir]
         command += [f"--config.{key}={value}" for key, value in run.keys.items()]
+        command += [f"--config.{setting}" for setting in flags.set]
         start = time.perf_counter()
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         row = {"name": run.name, "system": run.system, "seed": run.keys["seed"], "seconds": time.perf_counter() - start}
@@ -111,6 +112,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="cut every run short, to try the benchmark out")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a config key for every run")
     parser.add_argument("--cpu", action="store_true", help="leave any accelerator unused")
     flags = parser.parse_args()
     if unknown := set(flags.checks) - set(CHECKS):

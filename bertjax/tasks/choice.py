@@ -94,6 +94,8 @@ def _choices(row: tables.Row, columns: str) -> list[str]:
         cells = (row.get(f"{name}{index},{name} {index}") for index in itertools.count())
         first = next(cells)  # The numbers may start at 0 or at 1.
         found = [first] * (first is not None) + list(itertools.takewhile(lambda cell: cell is not None, cells))
+        while found and found[-1] == "":  # A table is as wide as its longest question.
+            found.pop()
         if found:
             return found
     return []

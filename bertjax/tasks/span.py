@@ -174,7 +174,8 @@ def _decode(questions: Sequence[Question], model: Model) -> Iterator[dict[Span, 
     all_logits = iter(model.logits([window.tokens for cut, _ in prepared for window in cut]))
     for question, (cut, offsets) in zip(questions, prepared, strict=True):
         owners = _best_windows(cut)
-        spans, nulls = [], []
+        spans: list[tuple[Any, ...]] = []  # (first piece, last piece, start logit, end logit)
+        nulls = []
         for index, (window, logits) in enumerate(zip(cut, all_logits, strict=False)):
             nulls.append(Candidate(*logits[_null_position(window, model.setup)].tolist()))
             inside = logits[window.tokens.first : -1]
