@@ -8,6 +8,7 @@ in float32 on a CPU and bfloat16 on a GPU. Each has its own process, and they ta
 
 import argparse
 import dataclasses
+import logging
 import multiprocessing
 import os
 import random
@@ -54,6 +55,8 @@ def work_per_row(config: ModelConfig, rows: packing.Rows) -> tuple[float, float]
 
 def serve(pipe: Connection, library: str, *arguments: Any) -> None:
     """A contender's process: builds it, then answers calls of its methods."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("bertjax").setLevel(logging.INFO)
     if library == "bertjax":
         from step_bertjax import Contender
     else:
@@ -99,7 +102,7 @@ def compare(flags: argparse.Namespace, config: ModelConfig, workers: dict[str, W
         chosen = (number * flags.rows + np.arange(flags.rows)) % POOL
         return workers[name].seconds({key: array[chosen] for key, array in pools[pool].items()}, steps, warm_up)
 
-    for name in workers:  # Compilation is not timed.
+    for name in reversed(workers):  # Compilation is not timed. The peers do theirs while bertjax does its own.
         turn(name, "unpacked", 0, 1, 0)
     hardware, peak = workers["bertjax"].ask("hardware")
     on_cpu = flags.device == "cpu"

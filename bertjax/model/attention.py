@@ -86,7 +86,7 @@ def _in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Patt
 
     @jax.checkpoint
     def one_block(block: tuple[jax.Array, dict[str, jax.Array]]) -> jax.Array:
-        return plain(block[0], key, value, pattern.replace(**block[1]))  # type: ignore[attr-defined]
+        return plain(block[0], key, value, pattern.replace(**block[1]))
 
     fields = {"query_examples": blocks(pattern.query_examples, 1), "query_places": blocks(pattern.query_places, 1)}
     if pattern.query_codes is not None:

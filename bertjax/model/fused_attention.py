@@ -37,7 +37,7 @@ def _padded(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Arr
         widths = [(0, wanted - present) for wanted, present in zip((rows, *shape), array.shape, strict=True)]
         return jnp.pad(array, widths, constant_values=fill)
 
-    pattern = pattern.replace(  # type: ignore[attr-defined]
+    pattern = pattern.replace(
         query_examples=pad(pattern.query_examples, queries),
         query_places=pad(pattern.query_places, queries),
         key_examples=pad(pattern.key_examples, keys, fill=-1),

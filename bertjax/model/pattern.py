@@ -7,8 +7,7 @@ from flax import struct
 HIDDEN_SCORE = -1e9
 
 
-@struct.dataclass
-class Pattern:
+class Pattern(struct.PyTreeNode):
     query_examples: jax.Array  # [rows, queries]: a query sees the keys of its own example.
     query_places: jax.Array  # [rows, queries]: its index in the row.
     key_examples: jax.Array  # [rows, keys]

@@ -51,7 +51,8 @@ def execution(platform: str, precision: str = "auto", remat: bool = False) -> Ex
     """The defaults for "cpu", "gpu" or "tpu"."""
     on_cpu = platform == "cpu"
     dtype = ("float32" if on_cpu else "bfloat16") if precision == "auto" else precision
-    return Execution(dtype=dtype, remat=remat, scan=not on_cpu)
+    # A scan copies all that it stores for the backward pass. Only the TPU's compiler is slow enough to need one.
+    return Execution(dtype=dtype, remat=remat, scan=platform == "tpu")
 
 
 def peak_flops(mesh: jax.sharding.Mesh) -> float:

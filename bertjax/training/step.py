@@ -21,6 +21,9 @@ Sums = dict[str, tuple[jax.Array, jax.Array]]
 # Training minimises the sum of the means whose names end in "loss"; the other entries are only reported.
 Loss = Callable[[Params, Batch, jax.Array | None], Sums]
 
+# Large products go to cuBLAS anyway, and searching for Triton's alternatives slows compilation.
+_COMPILER_OPTIONS = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
+
 
 class Controls(NamedTuple):
     """Passed in, not compiled in, so that one compilation serves every seed and schedule."""
@@ -127,7 +130,7 @@ def make_step(loss: Loss, optimizer: Optimizer, mesh: Mesh, dtype: str = "float3
             tuple(metrics), values
         )
 
-    return jax.jit(train_step, donate_argnums=0)
+    return jax.jit(train_step, donate_argnums=0, compiler_options=_COMPILER_OPTIONS.get(mesh.devices.flat[0].platform))
 
 
 def working_copy(params: Params, mesh: Mesh, dtype: str) -> Params:
