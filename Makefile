@@ -11,8 +11,9 @@ install: $(VENV)/.dev
 smoke: $(VENV)/.core
 	$(BIN)/python -m bertjax.train --config configs/smoke.py
 
+# The quick tests spend their time compiling tiny models, which the flag shortens by a third.
 test: install
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-slow: install
 	$(BIN)/pytest -q -m slow

@@ -11,7 +11,7 @@ from bertjax.interop import growth, loader, publish, tokenizer_files
 from bertjax.text import learner
 from bertjax.text.tokenizer import Normalizer, Tokenizer
 
-_ACCENT_SAMPLE, _MANY_STRIPPED = 2000, 0.03  # Texts looked at, and a share of their words.
+_ACCENT_SAMPLE = 2000  # Texts looked at.
 
 log = logging.getLogger("bertjax.vocab")
 
@@ -54,12 +54,11 @@ def _learn(flags: argparse.Namespace) -> None:
 
 
 def _warn_of_lost_accents(texts: Sequence[str]) -> None:
-    words = learner.count_words(texts[:: len(texts) // _ACCENT_SAMPLE + 1], Normalizer(False, False))
-    changed = sum(count for word, count in words.items() if Normalizer(False, True).words(word) != [word])
-    if changed > _MANY_STRIPPED * words.total():
+    changed, words = learner.count_stripped(texts[:: len(texts) // _ACCENT_SAMPLE + 1])
+    if changed > learner.MANY_STRIPPED * words:
         log.warning(
             "Accent stripping changes %.0f%% of the words, and may merge different ones. Pass --no-strip-accents.",
-            100 * changed / words.total(),
+            100 * changed / words,
         )
 
 

@@ -1,8 +1,12 @@
 import os
+import tempfile
 
 # Before JAX or TensorFlow loads, and inherited by every command that a test starts.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3")
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Compiling is most of the tests' time, so they share one cache.
+    _cache = tempfile.TemporaryDirectory(prefix="bertjax-tests-")
+    os.environ.update(JAX_COMPILATION_CACHE_DIR=_cache.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2")
 os.environ.pop("BERTJAX_WORKDIR", None)
 
 from pathlib import Path  # noqa: E402
@@ -21,3 +25,24 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the public data in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def micro(tmp_path_factory):
+    """The flags of a very small run with two phases, whose token store is ready."""
+    import support
+
+    folder = tmp_path_factory.mktemp("micro")
+    flags = support.write_inputs(folder)
+    assert support.run_prepare(*flags, "--workdir", folder / "prepared") == 0
+    return flags
+
+
+@pytest.fixture(scope="session")
+def finished(micro, tmp_path_factory):
+    """The workdir of that run on 4 devices. Copy it before changing it."""
+    import support
+
+    workdir = tmp_path_factory.mktemp("finished")
+    assert support.run_train(*micro, "--workdir", workdir) == 0
+    return workdir

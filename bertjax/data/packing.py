@@ -12,8 +12,8 @@ Rows = dict[str, np.ndarray]
 
 
 def examples_per_row(length: int) -> int:
-    """The most that a packed row holds: 3 at length 128 and 8 at 512, which fills about 99% of it."""
-    return max(3, length // 64)
+    """The most that a packed row holds: 3 at length 128 and 7 at 512. More would add prediction slots, not tokens."""
+    return max(3, length // 64 - 1)
 
 
 def place(examples: Iterable[Example], rows: int, length: int, per_row: int) -> np.ndarray:

@@ -13,10 +13,11 @@ from bertjax.data.parts import Parts
 from bertjax.data.pipeline import Yield
 from bertjax.data.store import Stream
 from bertjax.errors import UserError
+from bertjax.text.learner import MANY_STRIPPED
 from bertjax.text.tokenizer import Tokenizer
 
 _COUNTS = ("documents", "sentences", "tokens", "words", "unknown", "sampled_words", "stripped_words")
-_MANY_UNKNOWN, _MANY_STRIPPED, _FEW_TRUE_PAIRS = 0.01, 0.03, 0.2
+_MANY_UNKNOWN, _FEW_TRUE_PAIRS = 0.01, 0.2
 _UNIGRAM_PARTS, _SAMPLES = 1024, 6
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ def _warnings(source: dict[str, Any]) -> list[str]:
             f"{rate:.1%} of the tokens of {name} are [UNK]. Choose another data.vocab, or leave that empty to learn "
             "one, and check data.lowercase."
         )
-    if (rate := source["stripped_words"] / max(source["sampled_words"], 1)) > _MANY_STRIPPED:
+    if (rate := source["stripped_words"] / max(source["sampled_words"], 1)) > MANY_STRIPPED:
         warnings.append(
             f"Accent stripping changes {rate:.0%} of the words of {name}, and may merge different ones. Set "
             "data.strip_accents=False, with a vocabulary that was learned so."

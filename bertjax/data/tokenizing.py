@@ -21,7 +21,8 @@ from bertjax.data import store, wordpiece
 from bertjax.data.corpus import Item, Source, text_size
 from bertjax.data.framework import tensorflow
 from bertjax.data.layouts import BREAK
-from bertjax.text.tokenizer import Normalizer, Tokenizer
+from bertjax.text import learner
+from bertjax.text.tokenizer import Tokenizer
 
 GROUP_BYTES = 1 << 22
 BLOCK_CHARACTERS = 1 << 19
@@ -178,8 +179,10 @@ def _write_shard(
         kinds = np.array(store.markers(dtype), dtype)[np.pad(opens, (0, len(places) - len(opens))).astype(int)]
         content += np.insert(ids.astype(dtype), places, kinds).tobytes()
         sampled = " ".join(block.sentences[:: len(block.sentences) // 50 + 1])[:20_000]
-        counts.update(_accents(sampled, tokenizer.normalizer))
+        stripped, sampled_words = learner.count_stripped([sampled] * tokenizer.normalizer.strip_accents)
         counts.update(
+            sampled_words=sampled_words,
+            stripped_words=stripped,
             documents=int(opens.sum()),
             sentences=len(places),
             tokens=len(ids),
@@ -190,11 +193,3 @@ def _write_shard(
     files.write_bytes(folder / f"{name}.tokens", bytes(content))
     record = {"name": name, "last": block.last, "crc32": zlib.crc32(content), "layouts": layouts, **counts}
     files.write_json(folder / f"{name}.json", record)
-
-
-def _accents(text: str, normalizer: Normalizer) -> dict[str, int]:
-    """How many words of a sample accent stripping changes."""
-    chunks = [chunk.group() for chunk in normalizer.chunks(text)]
-    kept, stripped = Normalizer(False, False), Normalizer(False, normalizer.strip_accents)
-    changed = sum(not chunk.isascii() and kept.words(chunk) != stripped.words(chunk) for chunk in chunks)
-    return {"sampled_words": len(chunks), "stripped_words": changed}

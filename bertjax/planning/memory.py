@@ -42,13 +42,14 @@ def step_bytes(
     weights = (12 + 4 * (accumulation > 1)) * stored + 2 * (width * kernels + 4 * others)
 
     rows = batch_rows / sharding.replicas(mesh) / accumulation
-    scores = model.num_attention_heads * length / split * (4 + width)
-    inner = (model.intermediate_size * (5 + model.gated) + 4 * model.hidden_size) / split * width
-    layer = 24 * model.hidden_size + inner + scores * (length <= 1024)
-    kept = 4 * model.hidden_size if execution.remat else layer
-    logits = predictions * model.padded_vocab_size / split * 6
-    working = layer * length + scores * min(length, 1024) + logits
-    return weights + rows * (model.num_hidden_layers * kept * length + working)
+    hidden, inner = model.hidden_size, model.intermediate_size * (1 + model.gated) / split
+    # Bytes a token: what `layers.costly` marks, what else a layer holds while it runs, and its attention weights.
+    marked = width * (4 * hidden / split + inner) + hidden * (12 + width if model.pre_norm else 3 * width)
+    passing = width * (4 * hidden + 2 * inner)
+    scores = model.num_attention_heads / split * min(length, 1024) * (4 + width)
+    kept = 4 * hidden if execution.remat else marked if execution.scan else marked + passing + scores
+    logits = predictions * model.padded_vocab_size / split * (4 + width)
+    return weights + rows * (length * model.num_hidden_layers * kept + max(length * (passing + scores), logits))
 
 
 def accumulation(phase: Phase, execution: Execution, mesh: Mapping[str, int], requested: int, limit: float) -> int:

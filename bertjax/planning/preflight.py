@@ -142,7 +142,8 @@ def _compile(
             raise
         log.warning("The compiler says: %s", str(error).splitlines()[0])
         raise _does_not_fit(phase, execution, tpu, mesh, accumulation) from None
-    yield f"  memory per device, compiled with {execution.attention} attention: {compiling.memory(compiled) / _GIB:.2f} GiB"
+    used = compiling.memory(compiled) / _GIB
+    yield f"  memory per device, compiled with {execution.attention} attention: {used:.2f} GiB"
     yield f"  collectives: {compiling.summarize(compiling.collectives(compiled))}"
 
 

@@ -59,9 +59,12 @@ def write(workdirs: Sequence[str], output: str) -> None:
         *map(_details, runs),
     ]
     policy = """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-    head = f'<meta charset="utf-8">{policy}<meta name="viewport" content="width=device-width"><title>bertjax report</title>'
+    head = f'<meta charset="utf-8">{policy}<meta name="viewport" content="width=device-width">'
     files.write_text(
-        output, f'<!doctype html><html lang="en">{head}<style>{_STYLE}</style>\n' + "\n".join(body) + "</html>\n"
+        output,
+        f'<!doctype html><html lang="en">{head}<title>bertjax report</title><style>{_STYLE}</style>\n'
+        + "\n".join(body)
+        + "</html>\n",
     )
 
 

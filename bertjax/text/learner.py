@@ -12,6 +12,7 @@ from bertjax.text.tokenizer import CHINESE, MAX_WORD_CHARACTERS, SPECIAL_TOKENS,
 from bertjax.text.vocabulary import MAX_PIECES
 
 MIN_PIECES = 16
+MANY_STRIPPED = 0.03  # A share of the words that English, with its few loan words and names, stays well under.
 
 _MAX_WORDS = 200_000  # The most frequent distinct words, from which merges are learned.
 _RARE = 1e-6  # A character in fewer than this share of the words gets no piece.
@@ -33,6 +34,12 @@ def count_words(texts: Iterable[str], normalizer: Normalizer) -> collections.Cou
             if len(word) <= MAX_WORD_CHARACTERS:
                 words[word] += count
     return words
+
+
+def count_stripped(texts: Iterable[str]) -> tuple[int, int]:
+    """How many of the words accent stripping would change, and how many there are."""
+    words, stripping = count_words(texts, Normalizer(False, False)), Normalizer(False, True)
+    return sum(n for word, n in words.items() if not word.isascii() and stripping.words(word) != [word]), words.total()
 
 
 def learn(texts: Iterable[str], size: int, normalizer: Normalizer) -> list[str]:

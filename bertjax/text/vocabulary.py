@@ -66,6 +66,7 @@ def _foreign_kind(pieces: Sequence[str]) -> str | None:
         return "a JSON vocabulary, as BPE tokenizers have"
     if pieces and pieces[0].startswith("#version"):
         return "a list of BPE merges"
+    pieces = pieces[:: len(pieces) // 5000 + 1]
     continuations = sum(piece.startswith("##") for piece in pieces)
     signs = {
         "a SentencePiece vocabulary": sum(piece.startswith("▁") for piece in pieces),

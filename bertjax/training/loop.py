@@ -175,7 +175,10 @@ class _Loop:
         self.checkpoints.wait()
         kept = self.checkpoints.latest_step
         good = f"The last good checkpoint, of step {kept}, is kept" if kept else "No checkpoint had been saved"
-        raise UserError(f"{what}, so training stopped on a non-finite value. {good}. Try a lower learning_rate.")
+        raise UserError(
+            f"{what}, so training stopped on a non-finite value. {good}. Try a lower learning_rate in a new workdir; "
+            "--config.init can name this one."
+        )
 
 
 def _due(step: int, every: int) -> bool:

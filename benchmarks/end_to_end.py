@@ -1,0 +1,138 @@
+"""`train` against its own bare step; resuming late against early; and bfloat16 against float32.
+
+    python benchmarks/end_to_end.py [--only overhead resume precision] --config configs/tiny.py --config.data.corpus=...
+
+overhead   The command's tokens a second, as it logs them, over those of its step on one batch that is already on the
+           device. The two take turns.
+resume     Seconds from starting the command to its first finished step, from a checkpoint at step 10 and at 900,000.
+precision  The largest difference between the losses of two 500-step runs.
+"""
+
+import argparse
+import dataclasses
+import json
+import pathlib
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import jax
+import numpy as np
+
+from bertjax import cli, config, files, preparation, pretraining, recipe
+from bertjax.data import store
+from bertjax.model import parameters
+from bertjax.tasks import masked_lm
+from bertjax.training import attention_choice, hardware, metrics, sharding, step
+
+
+def train(settings, workdir: pathlib.Path) -> list[dict]:
+    pretraining.pretrain(settings, str(workdir))
+    return metrics.read(files.path(workdir / "metrics.jsonl"))
+
+
+def overhead(load, folder: pathlib.Path, steps: int, rounds: int = 3) -> None:
+    settings = load(steps=steps, log_every=steps // 5, eval_every=0, checkpoint_every=0, accumulation=1)
+    settings.phases, settings.data.held_out = settings.phases[:1], 0
+    inputs = preparation.open_inputs(settings, files.path(folder), weights=False)
+    prints, plan = store.fingerprints(inputs.store, inputs.sources), recipe.from_config(settings, inputs.model)
+    tokenizer, (phase,) = inputs.tokenizer or preparation.learned_tokenizer(settings, inputs, prints), plan.phases
+    (pipeline,) = preparation.open_pipelines(settings, inputs, prints, tokenizer, plan, files.path(folder))[1]
+    mesh = sharding.make_mesh(sharding.mesh_shape(settings.mesh, jax.device_count(), inputs.model))
+    batch = sharding.put_local_rows(next(pipeline.batches(0, 1, np.arange(phase.batch_size), parallel=False)), mesh)
+    execution = hardware.execution(jax.default_backend(), settings.precision, settings.remat)
+    params = parameters.initialize(parameters.pretraining_shapes(inputs.model, settings.next_sentence), inputs.model, 0)
+
+    ratios, bare_step = [], None
+    for index in range(rounds):
+        rows = train(settings, folder / f"overhead-{index}")[1:]
+        logged = statistics.harmonic_mean(row["tokens_per_second"] for row in rows)
+        with jax.set_mesh(mesh):
+            if bare_step is None:
+                record = files.path(folder / "overhead-0/attention.json")
+                attention = attention_choice.choose(
+                    settings.attention, inputs.model, execution, mesh, phase.batch_size, phase.rows.length, record
+                )
+                loss = masked_lm.make_loss(inputs.model, dataclasses.replace(execution, attention=attention))
+                bare_step = step.make_step(loss, plan.optimizer, mesh, execution.dtype)
+            controls = step.Controls.of(0, 1e-5, 0)
+            state = jax.block_until_ready(bare_step(step.new_state(params, mesh), batch, controls)[0])
+            start = time.perf_counter()
+            for _ in range(steps):
+                state, _ = bare_step(state, batch, controls)
+            jax.block_until_ready(state)
+        ratios.append(
+            logged / (steps * batch["input_ids"].size * pipeline.per_row.fill / (time.perf_counter() - start))
+        )
+        del state
+    print(f"train against its bare step: {statistics.median(ratios):.1%} ({min(ratios):.1%} to {max(ratios):.1%})")
+
+
+def resume(flags: list[str], folder: pathlib.Path, rounds: int = 2) -> None:
+    def until_a_step(workdir: pathlib.Path) -> float:
+        command = [sys.executable, "-m", "bertjax.train", *flags, "--config.steps=2000000", f"--workdir={workdir}"]
+        start = time.perf_counter()
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            print(next(line for line in process.stderr if line.startswith("step ")), end="", file=sys.stderr)
+            seconds = time.perf_counter() - start
+            process.terminate()
+            process.communicate()
+        return seconds
+
+    def from_step(at: int) -> float:
+        """A checkpoint is only weights and moments, so its folder's name and the metrics make it any step's."""
+        workdir = folder / "resume"
+        newest, *older = sorted((workdir / "checkpoints").iterdir(), key=lambda path: -path.stat().st_mtime)
+        for path in older:
+            shutil.rmtree(path)
+        newest.rename(workdir / f"checkpoints/{at}")
+        line = json.loads((workdir / "metrics.jsonl").read_text().splitlines()[0])
+        (workdir / "metrics.jsonl").write_text(
+            "".join(json.dumps(line | {"step": n}) + "\n" for n in range(1, at, 100))
+        )
+        return until_a_step(workdir)
+
+    until_a_step(folder / "resume")
+    pairs = [(from_step(10), from_step(900_000)) for _ in range(rounds)]
+    print(
+        "Resuming at step 900,000 against step 10:", ", ".join(f"{b:.1f} s / {a:.1f} s = {b / a:.2f}" for a, b in pairs)
+    )
+
+
+def precision(load, folder: pathlib.Path) -> None:
+    with jax.default_matmul_precision("highest"):  # Otherwise an accelerator would round float32 products too.
+        exact = train(load(steps=500, log_every=1, precision="float32"), folder / "float32")
+    rounded = train(load(steps=500, log_every=1, precision="bfloat16"), folder / "bfloat16")
+    gaps = [(a["split"], abs(a["loss"] - b["loss"])) for a, b in zip(exact, rounded, strict=True)]
+    for split in ("train", "eval"):
+        print(f"bfloat16 against float32, largest {split} loss difference: {max(g for s, g in gaps if s == split):.4f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--config", default="configs/tiny.py")
+    parser.add_argument("--only", nargs="+", default=["overhead", "resume", "precision"])
+    parser.add_argument("--steps", type=int, default=100, help="of each turn in the overhead check")
+    flags, overrides = cli.parse(parser, None)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = pathlib.Path(scratch)
+        overrides.setdefault("data.store", str(folder / "store"))
+
+        def load(**more):
+            return config.load(flags.config, overrides | {key: str(value) for key, value in more.items()})
+
+        if "resume" in flags.only:  # First, while this process holds no accelerator.
+            resume(
+                [f"--config={flags.config}", *(f"--config.{key}={value}" for key, value in overrides.items())], folder
+            )
+        if "overhead" in flags.only:
+            overhead(load, folder, flags.steps)
+        if "precision" in flags.only:
+            precision(load, folder)
+
+
+if __name__ == "__main__":
+    main()

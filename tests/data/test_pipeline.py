@@ -1,0 +1,107 @@
+import collections
+import dataclasses
+
+import numpy as np
+import pytest
+import support
+from support import TOKENIZER
+
+from bertjax.data import pipeline
+from bertjax.data.masking import Masking
+from bertjax.data.parts import Parts
+from bertjax.data.pipeline import Pipeline, RowRecipe
+
+RECIPE = RowRecipe(64, Masking())
+
+
+@pytest.fixture(scope="module")
+def parts(tmp_path_factory):
+    return support.open_parts(tmp_path_factory.mktemp("parts"), support.as_lines(support.documents(3000)))
+
+
+@pytest.fixture(autouse=True)
+def small_windows(monkeypatch):
+    monkeypatch.setattr(pipeline, "_WINDOW_TOKENS", 1 << 15)
+
+
+def assert_same(found, expected):
+    assert len(found) == len(expected)
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_equal(a, b)
+
+
+def unmasked(rows):
+    ids = rows["input_ids"].copy()
+    row, slot = np.nonzero(rows["masked_weights"])
+    ids[row, rows["masked_positions"][row, slot]] = rows["masked_ids"][row, slot]
+    return ids
+
+
+@pytest.mark.parametrize("breaks", ["\n\n", "\n"])
+def test_parts_hold_all_the_text_once_even_without_document_breaks(tmp_path, breaks):
+    documents = support.documents(200)
+    parts = support.open_parts(tmp_path, breaks.join("\n".join(sentences) for sentences in documents))
+    training = [parts.training_part(0, ordinal) for ordinal in range(parts.training_counts[0])]
+    assert len(parts.held_out) == 2 and not set(training) & set(parts.held_out)
+    text = parts.read([part] for part in sorted(training + parts.held_out))
+    found = [text.tokens[a:b].tolist() for a, b in zip(text.sentences, text.sentences[1:], strict=False)]
+    assert found == [TOKENIZER.encode(sentence).ids for sentences in documents for sentence in sentences]
+    assert len(text.documents) == (200 if breaks == "\n\n" else 32)
+
+
+def test_a_batch_depends_on_its_step_alone(parts):
+    def batches(start, rows=range(32), parallel=False):
+        return list(Pipeline(parts, TOKENIZER, RECIPE, 32, [0]).batches(start, 70, np.array(rows), parallel))
+
+    whole = batches(0)
+    assert {name: (a.shape[1], a.dtype) for name, a in whole[0].items()} == RECIPE.shapes()
+    assert_same(batches(61), whole[61:])
+    assert_same(batches(0, parallel=True), whole)
+    for rows in (range(16, 32), range(4, 8), [1, 2, 30]):
+        assert_same(
+            batches(60, rows), [{name: array[list(rows)] for name, array in batch.items()} for batch in whole[60:]]
+        )
+
+
+def test_a_host_builds_only_its_lanes_and_only_from_where_it_resumes(parts, monkeypatch):
+    source, built = Pipeline(parts, TOKENIZER, RECIPE, 32, [0]), []
+    monkeypatch.setattr(source, "window", lambda index, window=source.window: built.append(index) or window(index))
+    next(source.batches(900_000, 1_000_000, np.arange(8, 16), parallel=False))
+    assert built == [900_000 // 64 * 4 + 1]
+
+
+def test_an_epoch_covers_the_text_but_not_the_hold_out_and_the_next_has_new_masks(parts):
+    source = Pipeline(parts, TOKENIZER, RowRecipe(256, Masking(), "documents", pack=False, next_sentence=False), 8, [0])
+    steps = round(1 / source.per_row.epochs / 8)
+    masks = collections.defaultdict(list)
+    for batch in source.batches(0, 2 * steps, np.arange(8), parallel=False):
+        for ids, positions in zip(unmasked(batch), batch["masked_positions"], strict=True):
+            masks[tuple(ids[1:20])].append(tuple(positions))
+    held_out = parts.read([part] for part in parts.held_out)
+    starts = [held_out.sentences[first] for first, _ in held_out.documents]
+    assert not masks.keys() & {tuple(held_out.tokens[start : start + 19]) for start in starts}
+    assert len(masks) > 0.97 * (3000 - len(starts))
+    assert np.mean([len(seen) == 2 for seen in masks.values()]) > 0.6
+    assert all(len(set(seen)) == len(seen) for seen in masks.values())
+
+
+def test_packing_fills_rows_and_turning_it_off_gives_one_example_a_row(parts):
+    packed, plain = (Pipeline(parts, TOKENIZER, RowRecipe(128, Masking(), pack=pack), 8, [0]) for pack in (True, False))
+    assert (packed.window(0)["example_ids"] > 0).mean() > 0.9 > (plain.window(0)["example_ids"] > 0).mean()
+    assert plain.window(0)["example_ids"].max(1).tolist() == [1] * 256
+    assert packed.window(5)["next_sentence_weights"].sum() / 256 == pytest.approx(packed.per_row.examples, rel=0.1)
+
+
+def test_weights_set_each_sources_share(tmp_path):
+    for word, count in (("ban", 4000), ("bel", 1000)):
+        (tmp_path / word).write_text((f"{word} {word} {word} {word}\n" * 10 + "\n") * count)
+    parts = Parts(support.open_streams(f"{tmp_path}/ban,{tmp_path}/bel", tmp_path / "store"), 0.01)
+    for weights, expected in [((), 0.2), ((1, 3), 0.75)]:
+        source = Pipeline(parts, TOKENIZER, RECIPE, 8, [0], weights)
+        counts = np.bincount(np.concatenate([unmasked(source.window(index)).ravel() for index in range(8)]))
+        assert counts[10] / (counts[9] + counts[10]) == pytest.approx(expected, abs=0.05)
+
+
+def test_every_recipe_is_scored_on_the_same_masks(parts):
+    other = dataclasses.replace(RECIPE, masking=Masking(0.4, 1, 0, 0, True), pack=False, short_seq_prob=0)
+    assert_same(*([pipeline.evaluation_rows(parts, TOKENIZER, recipe, 128, 100)] for recipe in (RECIPE, other)))

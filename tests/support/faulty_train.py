@@ -1,0 +1,63 @@
+"""`faulty_train.py KIND:STEP FLAGS...` is `train` on one device, with something going wrong at that step."""
+
+import hashlib
+import os
+import resource
+import signal
+import sys
+import time
+
+os.environ["XLA_FLAGS"] = os.environ["XLA_FLAGS"].replace("device_count=4", "device_count=1")
+
+from bertjax import cli, train  # noqa: E402
+from bertjax.training import checkpoints, loop  # noqa: E402
+
+kind, _, at = sys.argv[1].partition(":")
+supervisor = os.getpid()
+controls_of, save, read_ahead = loop.Controls.of, checkpoints.Checkpoints.save, loop._read_ahead
+
+
+def kill():
+    os.kill(supervisor, signal.SIGKILL)  # The process that a scheduler knows.
+    time.sleep(60)
+
+
+def faulty_controls(step, *rest):
+    if at and step == int(at):
+        if kind == "kill":
+            kill()
+        if kind == "sigterm":
+            os.kill(supervisor, signal.SIGTERM)
+            time.sleep(0.5)
+        if kind == "hang":
+            time.sleep(600)
+    return controls_of(step, *rest)
+
+
+def faulty_save(self, step, state):
+    self.wait()
+    if kind == "full-disk" and step == int(at):  # Writes past this size now fail, as they do on a full disk.
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+    saved = save(self, step, state)
+    if kind == "kill-in-save" and step == int(at):
+        kill()
+    self.wait()  # So that a test knows which checkpoints a later fault finds.
+    return saved
+
+
+def printing_rows(batches, count):
+    """Prints a digest of each row that this host feeds its device."""
+    for index, (batch, waited) in enumerate(read_ahead(batches, count)):
+        shards = [batch[name].addressable_shards[0] for name in sorted(batch)]
+        for row in range(len(shards[0].data)):
+            digest = hashlib.sha256(b"".join(shard.data.__array__()[row].tobytes() for shard in shards)).hexdigest()
+            where = f"{batch['input_ids'].shape[1]}.{index}.{(shards[0].index[0].start or 0) + row}"
+            print(f"ROW {where} {digest[:12]}", file=sys.stderr)
+        yield batch, waited
+
+
+loop.Controls.of, checkpoints.Checkpoints.save = faulty_controls, faulty_save
+if kind == "print-rows":
+    loop._read_ahead = printing_rows
+sys.exit(cli.run(train.main, sys.argv[2:]))

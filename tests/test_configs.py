@@ -1,0 +1,108 @@
+import pathlib
+
+import jax
+import numpy as np
+import pytest
+import support
+
+from bertjax import config, preparation, recipe
+from bertjax.errors import UserError
+from bertjax.interop import huggingface, loader
+from bertjax.model import parameters
+from bertjax.model.config import Execution
+from bertjax.tasks import masked_lm
+
+ROOT = pathlib.Path(__file__).parents[1]
+SHIPPED = sorted(str(file.relative_to(ROOT)) for file in ROOT.glob("configs/**/*.py") if "finetune" not in file.parts)
+
+
+def resolve(name, **flags):
+    settings = support.load_config(name, **flags)
+    return recipe.from_config(settings, preparation.resolve_model(settings, None, None))
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_every_shipped_config_resolves_and_traces(name):
+    phase = resolve(name).phases[-1]
+    assert huggingface.architecture_problem(phase.model) is None
+    batch = {
+        key: jax.ShapeDtypeStruct((phase.batch_size, width), kind) for key, (width, kind) in phase.rows.shapes().items()
+    }
+    shapes = parameters.pretraining_shapes(phase.model, phase.rows.next_sentence)
+    sums = jax.eval_shape(masked_lm.make_loss(phase.model, Execution(scan=True)), shapes, batch, None)
+    assert ("next_sentence_loss" in sums) == phase.rows.next_sentence and "masked_lm_loss" in sums
+
+
+@pytest.mark.parametrize("name", ["large_lamb", "large_wwm", "roberta", "modern_tiny", "ablations/left_to_right"])
+def test_each_code_path_takes_a_step(micro, tmp_path, name):
+    (tmp_path / "small.py").write_text(
+        "from bertjax.config import stock\n"
+        "def get_config():\n"
+        f"    config = stock('{name}.py')\n"
+        "    config.model.update(num_hidden_layers=1, hidden_size=16, num_attention_heads=2, intermediate_size=16)\n"
+        "    config.update(steps=2, batch_size=16, warmup=0, phases=config.phases[-1:], log_every=1)\n"
+        "    config.phases[0].length, config.data.held_out = 16, 0\n"
+        "    return config\n"
+    )
+    assert support.run_train(*micro[1:], "--config", tmp_path / "small.py", "--workdir", tmp_path / "run") == 0
+    first, second = (row["masked_lm_loss"] for row in support.metrics(tmp_path / "run"))
+    assert first == pytest.approx(np.log(len(support.PIECES)), abs=0.3) and second != first
+    assert loader.load(str(tmp_path / "run")).config.causal == ("left" in name)
+
+
+def test_large_is_the_papers_run():
+    found = resolve("configs/large.py")
+    assert [(p.stop, p.batch_size, p.rows.length) for p in found.phases] == [(900_000, 256, 128), (1_000_000, 256, 512)]
+    rates = [found.learning_rate(at) for at in (0, 9_999, 10_000, 899_999, 900_000)]
+    assert rates == pytest.approx([0, 0.9999e-4, 0.99e-4, 1e-5, 1e-5], rel=1e-4)
+
+
+def test_lamb_warms_up_again_in_its_second_phase():
+    found = resolve("configs/large_lamb.py")
+    assert [(phase.stop, phase.batch_size) for phase in found.phases] == [(7038, 65_536), (8601, 32_768)]
+    rates = [found.learning_rate(at) for at in (1000, 7038, 7138, 7238)]
+    assert rates == pytest.approx([3e-3, 0, 2e-3, 4e-3 * (1 - 200 / 1563) ** 0.5])
+
+
+def test_flags_shorten_any_recipe_and_reach_its_phases():
+    found = resolve("configs/base.py", steps="2", **{"phases.1.mask_rate": 0.3})
+    assert [(phase.stop, phase.rows.masking.rate) for phase in found.phases] == [(1, 0.15), (2, 0.3)]
+    assert resolve("configs/base.py", steps="1e3").phases[0].stop == 900
+
+
+def test_the_miniatures_have_their_published_sizes():
+    for name, millions in {"tiny": 4.4, "L-6_H-256": 12.8, "L-8_H-512_A-8": 41.4}.items():
+        model = resolve(f"configs/miniature.py:{name}").phases[0].model
+        shapes = parameters.pretraining_shapes(model)
+        assert parameters.count({part: shapes[part] for part in ("encoder", "pooler")}, model) / 1e6 == pytest.approx(
+            millions, abs=0.05
+        )
+    with pytest.raises(UserError, match="L-12_H-768"):
+        config.load("configs/miniature.py:L-3_H-128")
+
+
+def test_a_config_file_may_be_saved_on_windows_and_its_typos_are_located(tmp_path):
+    text = (
+        "from bertjax.config import stock\ndef get_config():\n    c = stock('tiny.py')\n    c.steps = 7\n    return c\n"
+    )
+    (tmp_path / "my é.py").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert config.load(str(tmp_path / "my é.py")).steps == 7
+    (tmp_path / "typo.py").write_text(text.replace("steps", "stpes"))
+    with pytest.raises(UserError, match="typo.py, line 4.*stpes"):
+        config.load(str(tmp_path / "typo.py"))
+
+
+def test_an_original_bert_config_gives_the_shape(tmp_path):
+    (tmp_path / "bert_config.json").write_text(
+        '{"vocab_size": 1024, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}'
+    )
+    model = preparation.resolve_model(
+        support.load_config("configs/base.py", bert_config=tmp_path / "bert_config.json"), None, 1000
+    )
+    assert (model.vocab_size, model.hidden_size, model.num_hidden_layers, model.hidden_act) == (1024, 32, 3, "gelu")
+
+
+def test_the_manual_explains_every_key():
+    manual = (ROOT / "docs/config.md").read_text()
+    keys = {key.replace("phases.0", "phases.N") for key, _, _ in config._leaves(config.pretraining_defaults())}
+    assert [key for key in keys if f"`{key}`" not in manual and not key.startswith("phases.1")] == []

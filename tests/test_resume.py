@@ -1,0 +1,110 @@
+"""Real processes, really killed."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import support
+from support import finish, metrics, start, start_hosts, weights
+
+from bertjax.errors import EXIT_FAILED, EXIT_RETRY
+
+
+@pytest.fixture(scope="module")
+def unbroken(micro, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken")
+    codes, logs = finish(start(micro, workdir, "print-rows"))
+    assert codes == [0], logs
+    return workdir, rows_in(logs)
+
+
+def rows_in(logs):
+    return sorted(line for log in logs for line in log.splitlines() if line.startswith("ROW"))
+
+
+def assert_close(workdir, unbroken):
+    for found, expected in zip(metrics(workdir), metrics(unbroken), strict=True):
+        assert found == pytest.approx(expected, abs=1e-5)
+    for name, array in weights(unbroken).items():
+        np.testing.assert_allclose(weights(workdir)[name], array, atol=1e-4, err_msg=name)
+
+
+def test_a_run_killed_again_and_again_ends_bit_identical(micro, unbroken, tmp_path):
+    lives = [
+        ("kill:5", -signal.SIGKILL, ""),  # In the first phase.
+        ("kill-in-save:6", -signal.SIGKILL, "Resuming from step 3."),
+        ("kill:8", -signal.SIGKILL, "Resuming from step"),  # At the boundary.
+        ("full-disk:9", EXIT_FAILED, "Could not save"),
+        ("kill:11", -signal.SIGKILL, "Resuming from step 8."),  # In the second phase.
+        ("", 0, "Resuming from step 9."),
+    ]
+    for fault, code, message in lives:
+        codes, (log,) = finish(start(micro, tmp_path, fault))
+        assert codes == [code] and message in log and "DAMAGED" not in log, log
+    np.testing.assert_equal(weights(tmp_path), weights(unbroken[0]))
+    assert metrics(tmp_path) == metrics(unbroken[0])
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["12", "8", "9"]
+
+
+def test_sigterm_to_one_host_saves_on_all_and_one_host_finishes(micro, unbroken, tmp_path):
+    flags = [*micro, "--config.checkpoint_every=0", "--config.eval_every=5"]
+    codes, logs = finish(*start_hosts(flags, tmp_path, 2, {1: "sigterm:1"}))
+    assert codes == [EXIT_RETRY] * 2 and all("with step 5 saved" in log for log in logs), logs
+    codes, logs = finish(start(micro, tmp_path))
+    assert codes == [0] and "Resuming from step 5." in logs[0], logs
+    assert_close(tmp_path, unbroken[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [2, 4])
+def test_any_number_of_hosts_sees_the_same_batches_and_losses(unbroken, tmp_path, count):
+    flags = support.write_inputs(tmp_path)  # With no store yet, so the hosts make it together.
+    codes, logs = finish(*start_hosts(flags, tmp_path / "run", count, dict.fromkeys(range(count), "print-rows")))
+    assert codes == [0] * count, logs
+    assert [len(rows_in([log])) for log in logs] == [12 * 32 // count] * count
+    assert rows_in(logs) == unbroken[1]
+    assert ["step 12/12" in log for log in logs] == [True] + [False] * (count - 1)
+    assert_close(tmp_path / "run", unbroken[0])
+
+
+@pytest.mark.slow
+def test_a_run_survives_losing_hosts_and_going_from_2_to_4_to_1(micro, unbroken, tmp_path):
+    codes, logs = finish(*start_hosts(micro, tmp_path, 2, {1: "kill:4"}))
+    assert codes == [EXIT_RETRY, -signal.SIGKILL], logs
+    codes, logs = finish(*start_hosts(micro, tmp_path, 4, {0: "kill:7"}))
+    assert codes == [-signal.SIGKILL, *[EXIT_RETRY] * 3] and "Resuming from step 3." in logs[0], logs
+    codes, logs = finish(start(micro, tmp_path))
+    assert codes == [0] and "Resuming from step 6." in logs[0], logs
+    assert_close(tmp_path, unbroken[0])
+
+
+@pytest.mark.slow
+def test_hosts_fall_back_from_damage_together_and_leave_a_hung_peer(micro, unbroken, tmp_path):
+    shutil.copytree(unbroken[0], tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    support.damage(tmp_path / "run/checkpoints/12", "truncate")
+    codes, logs = finish(*start_hosts([*micro, "--config.hang_minutes=1"], tmp_path / "run", 2, {1: "hang:10"}))
+    assert codes == [EXIT_RETRY] * 2 and "Resuming from step 9." in logs[0], logs
+
+
+@pytest.mark.slow
+def test_a_workdir_that_the_hosts_do_not_share_is_found_before_training(micro, tmp_path):
+    codes, logs = finish(*start_hosts(micro, [tmp_path / "a", tmp_path / "b"], 2))
+    assert codes == [EXIT_FAILED] * 2 and all("Host 1 cannot see" in log for log in logs), logs
+
+
+@pytest.mark.slow
+def test_an_install_from_git_runs_the_smoke_config_in_an_empty_folder(tmp_path):
+    target = tmp_path / "site"
+    source = f"git+{support.HERE.parents[1].as_uri()}"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, source], check=True
+    )
+    (tmp_path / "empty").mkdir()
+    run = f"import sys; sys.path.insert(0, {str(target)!r}); from bertjax import __main__ as m; print(m.__file__); sys.exit(m.main())"
+    command = [sys.executable, "-c", run, "train", "--config", "configs/smoke.py", "--config.mesh.data=4"]
+    assert str(target) in subprocess.check_output(command, cwd=tmp_path / "empty", text=True)
+    losses = [row["loss"] for row in metrics(tmp_path / "empty/runs/smoke", "train")]
+    assert losses[-1] < losses[0] - 0.7
