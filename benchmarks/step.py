@@ -14,6 +14,7 @@ import os
 import random
 import resource
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -53,7 +54,7 @@ def work_per_row(config: ModelConfig, rows: packing.Rows) -> tuple[float, float]
     return real.sum() / len(real), flops / len(real)
 
 
-def serve(pipe: Connection, library: str, *arguments: Any) -> None:
+def serve(pipe: Connection, library: str, clock: Callable[[], float], *arguments: Any) -> None:
     """A contender's process: builds it, then answers calls of its methods."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bertjax").setLevel(logging.INFO)
@@ -63,7 +64,9 @@ def serve(pipe: Connection, library: str, *arguments: Any) -> None:
         from step_peer import Contender  # type: ignore[assignment]
     contender = Contender(*arguments)
     while request := pipe.recv():
-        pipe.send((getattr(contender, request[0])(*request[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        start = clock()
+        answer = getattr(contender, request[0])(*request[1:])
+        pipe.send((answer, clock() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
 
 
 class Worker:
@@ -73,22 +76,26 @@ class Worker:
         self.process = context.Process(target=serve, args=(theirs, library, *arguments))
         self.process.start()
         theirs.close()
-        self.resident = 0
+        self.taken, self.resident = 0.0, 0
 
     def ask(self, *request: Any) -> Any:
         self.pipe.send(request)
-        answer, kibibytes = self.pipe.recv()
+        answer, self.taken, kibibytes = self.pipe.recv()
         self.resident = 1024 * kibibytes
         return answer
+
+    def matmul_rate(self, size: int, repeats: int) -> float:
+        self.ask("load_matrix", size)
+        self.ask("multiply", repeats)
+        return 2 * size**3 * repeats / self.taken
 
     def seconds(self, batch: packing.Rows, steps: int, warm_up: int) -> float:
         """A step's time. Memory is handed back after the turn, since the contenders share a device."""
         self.ask("load", batch)
         if warm_up:
             self.ask("train", warm_up)
-        start = time.perf_counter()
         loss = self.ask("train", steps)
-        taken = (time.perf_counter() - start) / steps
+        taken = self.taken / steps
         self.ask("rest")
         if not np.isfinite(loss):
             raise FloatingPointError(f"The loss is {loss}.")
@@ -112,7 +119,7 @@ def compare(flags: argparse.Namespace, config: ModelConfig, workers: dict[str, W
     for number in range(flags.rounds):
         for entry in entries:
             seconds[entry].append(turn(*entry, number, steps, warm_up))
-        rates.append(max(worker.ask("matmul_rate") for worker in workers.values()))
+        rates.append(max(worker.matmul_rate(*((2048, 2) if on_cpu else (8192, 20))) for worker in workers.values()))
     rate = float(np.median(rates))
 
     work = {pool: np.multiply(work_per_row(config, rows), flags.rows) for pool, rows in pools.items()}
@@ -156,7 +163,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, help="in a turn; 1 on a CPU and otherwise 5")
     parser.add_argument("--profile", action="store_true", help="also show where bertjax's time goes")
+    parser.add_argument("--cpu-time", action="store_true", help="count CPU-seconds: for one core of a busy machine")
     flags = parser.parse_args()
+    clock = time.process_time if flags.cpu_time else time.perf_counter
 
     layers, hidden = MODELS[flags.model]
     config = ModelConfig(hidden_size=hidden, num_attention_heads=hidden // 64, intermediate_size=4 * hidden)
@@ -166,8 +175,10 @@ def main() -> None:
 
     os.environ["JAX_PLATFORMS"] = flags.device
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false" if flags.peers else "true")
-    workers = {"bertjax": Worker("bertjax", config, first, flags.attention)}
-    workers |= {name: Worker("torch", config, name, flags.device) for name in flags.peers if flags.device != "tpu"}
+    workers = {"bertjax": Worker("bertjax", clock, config, first, flags.attention)}
+    workers |= {
+        name: Worker("torch", clock, config, name, flags.device) for name in flags.peers if flags.device != "tpu"
+    }
     try:
         compare(flags, config, workers, pools)
     finally:

@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import tempfile
-import time
 from importlib import metadata
 
 import jax
@@ -65,17 +64,15 @@ class Contender:
     def peak_memory(self) -> int:
         return self.device.memory_stats()["peak_bytes_in_use"]
 
-    def matmul_rate(self) -> float:
-        size, repeats = (2048, 1) if self.device.platform == "cpu" else (8192, 10)
-        matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
-        matrix, seconds = jnp.asarray(matrix, self.execution.dtype), []
-        for _ in range(3):
-            start = time.perf_counter()
-            for _ in range(repeats):
-                product = matrix @ matrix
-            product.block_until_ready()
-            seconds.append((time.perf_counter() - start) / repeats)
-        return 2 * size**3 / min(seconds)
+    def load_matrix(self, size: int) -> None:
+        values = np.random.default_rng(0).standard_normal((size, size), np.float32)
+        self.matrix = jnp.asarray(values, self.execution.dtype)
+        self.multiply(1)
+
+    def multiply(self, repeats: int) -> None:
+        for _ in range(repeats):
+            product = self.matrix @ self.matrix
+        product.block_until_ready()
 
     def hardware(self) -> tuple[str, float | None]:
         """A description, and the published peak FLOPs a second if there is one."""

@@ -6,7 +6,6 @@ All use SDPA, and PyTorch's own erf GELU.
 """
 
 import os
-import time
 from typing import Any
 
 import numpy as np
@@ -69,16 +68,14 @@ class Contender:
     def peak_memory(self) -> int:
         return torch.cuda.max_memory_allocated()
 
-    def matmul_rate(self) -> float:
-        size, repeats = (2048, 1) if self.device == "cpu" else (8192, 10)
-        matrix, seconds = torch.randn(size, size, dtype=self.dtype, device=self.device), []
-        for _ in range(3):
-            start = time.perf_counter()
-            for _ in range(repeats):
-                product = matrix @ matrix
-            product[0, 0].item()
-            seconds.append((time.perf_counter() - start) / repeats)
-        return 2 * size**3 / min(seconds)
+    def load_matrix(self, size: int) -> None:
+        self.matrix = torch.randn(size, size, dtype=self.dtype, device=self.device)
+        self.multiply(1)
+
+    def multiply(self, repeats: int) -> None:
+        for _ in range(repeats):
+            product = self.matrix @ self.matrix
+        product[0, 0].item()
 
     def _loss(self, input_ids: Any, token_type_ids: Any, attention_mask: Any, **targets: Any) -> Any:
         hidden = self.embed(input_ids=input_ids, token_type_ids=token_type_ids)
