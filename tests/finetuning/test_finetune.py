@@ -198,7 +198,7 @@ def test_a_second_stage_keeps_the_head_only_for_the_same_task(trained, arguments
 
 @slow
 def test_the_feature_based_approach_trains_only_what_is_above_the_encoder(arguments, models, toy, tmp_path):
-    keys = {"data.path": toy / "conll", "head.bilstm_size": 16, "head.features": "sum_all"}
+    keys = {"data.path": toy / "conll", "head.bilstm_size": 64, "head.features": "sum_all", "epochs": 20}
     assert cli.run(finetune.main, arguments("conll_features", tmp_path, **keys)) == 0
     model = bertjax.load(tmp_path)
     np.testing.assert_equal(model.params["encoder"], loader.load(models / "bert").params["encoder"])

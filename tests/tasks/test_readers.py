@@ -221,7 +221,8 @@ def test_tfds_records_match_the_files_in_order_and_in_labels(tmp_path):
     import numpy as np
     import tensorflow_datasets as tfds
 
-    def store(name, features, **splits):
+    def store(name, features, **rows):
+        splits = {split: list(enumerate(records)) for split, records in rows.items()}
         tfds.dataset_builders.store_as_tfds_dataset(
             name, "1.0.0", tfds.features.FeaturesDict(features), splits, data_dir=tmp_path
         )
