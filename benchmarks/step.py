@@ -32,7 +32,7 @@ POOL = 2048  # Rows. A step's time does not depend on what its rows hold, so tok
 def make_rows(config: ModelConfig, length: int, pack: bool) -> packing.Rows:
     """Masked sentence pairs from random documents, whose lengths leave about as much padding as Wikipedia's."""
     rng = np.random.default_rng(0)
-    per_document = np.ceil(rng.lognormal(3.6, 1.1, 4000)).astype(int)
+    per_document = np.ceil(rng.lognormal(3.5, 0.5, 4000)).astype(int)
     starts = np.cumsum([0, *np.ceil(rng.lognormal(3.15, 0.55, per_document.sum())).astype(int)])
     ends = np.cumsum(per_document)
     tokens = rng.integers(len(SPECIAL_TOKENS), config.vocab_size, starts[-1], np.int32)
