@@ -131,7 +131,7 @@ def _pattern(config: ModelConfig, rows: int, length: int, heads: int, queries: i
         if rate:
             head_keys = dropout.fold(dropout.row_keys(0, 0, rows)[:, None], jnp.arange(heads))
             codes = dropout.codes(head_keys, index[:, None, :queries], length)
-        fields = examples[:, :queries], index[:, :queries], examples, *codes, rate, config.causal, window
+        fields: Any = examples[:, :queries], index[:, :queries], examples, *codes, rate, config.causal, window
         return attention.Pattern(*fields)
 
     return jax.jit(build)()
