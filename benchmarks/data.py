@@ -69,7 +69,8 @@ def main() -> None:
 
         ratios = [first_batch(900_000) / first_batch(10) for _ in range(3)]
         print(
-            f"First batch at step 900,000 against step 10: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            f"First batch at step 900,000 against step 10: {statistics.median(ratios):.2f} "
+            f"({min(ratios):.2f} to {max(ratios):.2f})"
         )
 
 

@@ -94,7 +94,8 @@ def test_a_config_file_may_be_saved_on_windows_and_its_typos_are_located(tmp_pat
 
 def test_an_original_bert_config_gives_the_shape(tmp_path):
     (tmp_path / "bert_config.json").write_text(
-        '{"vocab_size": 1024, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 64}'
+        '{"vocab_size": 1024, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4,'
+        ' "intermediate_size": 64}'
     )
     model = preparation.resolve_model(
         support.load_config("configs/base.py", bert_config=tmp_path / "bert_config.json"), None, 1000

@@ -103,7 +103,8 @@ def test_an_install_from_git_runs_the_smoke_config_in_an_empty_folder(tmp_path):
         [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target, source], check=True
     )
     (tmp_path / "empty").mkdir()
-    run = f"import sys; sys.path.insert(0, {str(target)!r}); from bertjax import __main__ as m; print(m.__file__); sys.exit(m.main())"
+    run = f"import sys; sys.path.insert(0, {str(target)!r}); from bertjax import __main__ as m"
+    run += "; print(m.__file__); sys.exit(m.main())"
     command = [sys.executable, "-c", run, "train", "--config", "configs/smoke.py", "--config.mesh.data=4"]
     assert str(target) in subprocess.check_output(command, cwd=tmp_path / "empty", text=True)
     losses = [row["loss"] for row in metrics(tmp_path / "empty/runs/smoke", "train")]

@@ -65,13 +65,13 @@ def peak_flops(mesh: jax.sharding.Mesh) -> float:
 
 
 @functools.cache
-def measured_flops(device: Any, size: int = 1024) -> float:
+def measured_flops(device: Any, size: int = 512) -> float:
     """The best of a few square matrix products: float32 on a CPU, otherwise bfloat16."""
-    size, dtype = (size, jnp.float32) if device.platform == "cpu" else (4 * size, jnp.bfloat16)
+    size, dtype = (size, jnp.float32) if device.platform == "cpu" else (8 * size, jnp.bfloat16)
     with jax.set_mesh(jax.sharding.Mesh([device], "one")):
         matrix = jnp.full((size, size), 0.5, dtype)
         seconds = []
-        for _ in range(6):
+        for _ in range(20):
             start = time.perf_counter()
             jnp.matmul(matrix, matrix).block_until_ready()
             seconds.append(time.perf_counter() - start)

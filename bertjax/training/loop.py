@@ -23,7 +23,7 @@ from bertjax.training.checkpoints import Checkpoints
 from bertjax.training.interruptions import Interruptions, Request
 from bertjax.training.metrics import MetricsLog
 from bertjax.training.progress import Progress
-from bertjax.training.step import Controls, State, Step, all_params, new_state, state_shapes
+from bertjax.training.step import Controls, Metrics, State, Step, all_params, new_state, state_shapes
 from bertjax.training.workdir import Workdir
 
 # The host reads a step's metrics only after it has queued this many more, so the devices never wait for it.
@@ -83,6 +83,14 @@ def run(job: Job, workdir: Workdir, config: Any) -> Params:
 
 
 @dataclasses.dataclass
+class _Queued:
+    step: int
+    metrics: Metrics
+    input_wait: float
+    ended: float = 0.0  # When it was first seen to be done, which on a CPU is often as soon as it is queued.
+
+
+@dataclasses.dataclass
 class _Loop:
     job: Job
     workdir: Workdir
@@ -95,7 +103,7 @@ class _Loop:
 
     def __post_init__(self) -> None:
         self.interruptions = Interruptions(self.job.mesh, self.config.checkpoint_minutes, self.config.hang_minutes)
-        self._unread: collections.deque[tuple[int, Any, float]] = collections.deque()
+        self._unread: collections.deque[_Queued] = collections.deque()
 
     def run_phase(self, number: int, phase: Phase) -> None:
         config, work = self.config, phase.begin(self.step)
@@ -112,7 +120,9 @@ class _Loop:
                 self.state, metrics = work.step(self.state, batch, Controls.of(self.step, rate, config.seed, requests))
                 self.step += 1
                 metrics.values.copy_to_host_async()
-                self._unread.append((self.step, metrics, waited))
+                self._unread.append(_Queued(self.step, metrics, waited))
+                for queued in self._unread:
+                    queued.ended = queued.ended or time.monotonic() * queued.metrics.values.is_ready()
 
                 request = self._read(number, begun, progress, leave=STEPS_AHEAD)
                 if hosts.count() == 1:  # There is nobody to agree with.
@@ -136,20 +146,21 @@ class _Loop:
         phases, request = self.job.phases, Request.NONE
         start, phase = phases[number - 2].stop if number > 1 else 0, phases[number - 1]
         while len(self._unread) > leave:
-            step, on_device, waited = self._unread.popleft()
-            metrics = on_device.read() | {"learning_rate": self.job.learning_rate(step - 1)}
+            queued = self._unread.popleft()
+            metrics = queued.metrics.read() | {"learning_rate": self.job.learning_rate(queued.step - 1)}
+            step, ended = queued.step, queued.ended or time.monotonic()
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
                 self._diverged(f"The loss is {metrics['loss']} and its gradient {metrics['grad_norm']} at step {step}")
             request = max(request, Request(int(metrics["request"])))
             self.interruptions.moved()
-            progress.add(metrics, waited)
+            progress.add(metrics, queued.input_wait)
             logged = step in (start + 1, phase.stop) or _due(step, self.config.log_every)
             if logged or step == begun + 1:
                 stops = [step, *(later.stop for later in phases[number - 1 :])]
                 cost = sum(
                     (b - a) * later.cost for a, b, later in zip(stops, stops[1:], phases[number - 1 :], strict=False)
                 )
-                values = progress.line(step, metrics, None if step == begun + 1 else cost / phase.cost)
+                values = progress.line(step, metrics, ended, None if step == begun + 1 else cost / phase.cost)
                 if logged:
                     self.metrics_log.write("train", step, number, values)
         return request

@@ -17,7 +17,7 @@ class Progress:
 
     def __init__(self, model: ModelConfig, peak_flops: float, steps: int):
         self._model, self._peak_flops, self._steps = model, peak_flops, steps
-        self._reset()
+        self._reset(time.monotonic())
 
     def add(self, metrics: Mapping[str, float], input_wait: float) -> None:
         self._count += 1
@@ -28,9 +28,9 @@ class Progress:
     def leave_out(self, seconds: float) -> None:
         self._since += seconds
 
-    def line(self, step: int, metrics: Mapping[str, float], steps_left: float | None) -> dict[str, float]:
+    def line(self, step: int, metrics: Mapping[str, float], ended: float, steps_left: float | None) -> dict[str, float]:
         """Logs a progress line and returns its values. `steps_left` is in steps that cost as much as the last one."""
-        seconds = time.monotonic() - self._since
+        seconds = max(ended - self._since, 1e-6)
         values = {name: value for name, value in metrics.items() if name not in (*_WORK, "request")} | {
             "tokens_per_second": self._tokens / seconds,
             "mfu": self._flops / seconds / self._peak_flops,
@@ -45,9 +45,9 @@ class Progress:
             f"{values['tokens_per_second']:,.0f} tokens/s  MFU {values['mfu']:.1%}  "
             f"input wait {values['input_wait']:.1%}  {ending}"
         )
-        self._reset()
+        self._reset(ended)
         return values
 
-    def _reset(self) -> None:
-        self._since = time.monotonic()
+    def _reset(self, since: float) -> None:
+        self._since = since
         self._count, self._waited, self._tokens, self._flops = 0, 0.0, 0.0, 0.0

@@ -35,10 +35,10 @@ def test_the_papers_slice_fits_but_is_too_large_for_the_papers_batch(run):
 
 
 def test_accumulation_is_chosen_to_fit_and_suggested_when_it_is_not(run):
-    code, out, _ = run("large", "v5e-8")
+    code, out, _ = run("large", "v5e-4")
     chosen = int(re.findall(r"accumulation (\d+)", out)[-1])
     assert code == 0 and chosen > 1
-    code, _, log = run("large", "v5e-8", "--config.accumulation=1")
+    code, _, log = run("large", "v5e-4", "--config.accumulation=1")
     assert code == 1 and f"--config.accumulation={chosen}" in log and "--config.remat=True" in log
 
 
