@@ -58,7 +58,8 @@ def _settings(flags: argparse.Namespace, environment: Any) -> dict[str, Any] | N
             settings["coordinator_bind_address"] = flags.coordinator
         names = ("coordinator_address", "num_processes", "process_id")
         return settings | dict(zip(names, by_hand, strict=True)) | {"cluster_detection_method": "deactivate"}
-    if any(int(environment.get(name, 1)) > 1 for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")):
+    under_srun = "SLURM_STEP_NODELIST" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1
+    if under_srun or int(environment.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
         return settings
     if environment.get("JAX_PLATFORMS", "").startswith(("cpu", "cuda")) or not has_tpu():
         return None

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import zlib
 from collections.abc import Callable, Sequence
 
 import jax
@@ -56,10 +55,8 @@ class Inputs:
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str | None]:
-        checksum = 0
-        for _, values in sorted(parameters.flatten(self.start.params).items()):
-            checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
-        return {"data.path": self.data.fingerprint(), "init": f"{self.start.tokenizer.fingerprint}-{checksum:08x}"}
+        checksum = parameters.checksum(self.start.params)
+        return {"data.path": self.data.fingerprint(), "init": f"{self.start.tokenizer.fingerprint}-{checksum}"}
 
 
 def run(config: ConfigDict, inputs: Inputs, folder: files.PathLike) -> Results:

@@ -1,6 +1,7 @@
 """What `prepare` does, and `train` does first: from a config to a tokenizer, a token store and a corpus report."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
@@ -28,16 +29,25 @@ log = logging.getLogger(__name__)
 class Inputs:
     """What a config names, opened and checked, before any long work."""
 
-    sources: list[corpus.Source]
+    corpus_name: str
+    reading: corpus.Reading
     init: Bundle | None
     tokenizer: Tokenizer | None  # None if it is still to be learned.
     model: ModelConfig
     store: files.Path
 
+    @functools.cached_property
+    def sources(self) -> list[corpus.Source]:
+        """Opened last, so that a mistake in the config is reported before TFDS or a bucket is reached."""
+        return corpus.open_sources(self.corpus_name, self.reading)
+
+    def holds_records(self) -> bool:
+        return not self.corpus_name.startswith("tfds:") and self.sources[0].holds_records()
+
 
 def prepare(config: ConfigDict, workdir: str) -> None:
     inputs = open_inputs(config, files.path(workdir), weights=False)
-    if inputs.sources[0].holds_records():
+    if inputs.holds_records():
         raise UserError("TFRecords need no preparing; `bertjax train` reads them as they are.")
     recipe = recipes.from_config(config, inputs.model)
     fingerprints = store.fingerprints(inputs.store, inputs.sources)
@@ -49,7 +59,7 @@ def prepare(config: ConfigDict, workdir: str) -> None:
 def open_inputs(config: ConfigDict, workdir: files.Path, weights: bool) -> Inputs:
     recipes.check_is_pretraining(config)
     data = config.data
-    sources = corpus.open_sources(data.corpus, corpus.Reading(data.layout, data.encoding, data.text_key))
+    sources, reading = corpus.required_names(data.corpus), corpus.Reading(data.layout, data.encoding, data.text_key)
     if data.weights and (
         len(data.weights) != len(sources) or not all(isinstance(w, int | float) and w >= 0 for w in data.weights)
     ):
@@ -67,10 +77,11 @@ def open_inputs(config: ConfigDict, workdir: files.Path, weights: bool) -> Input
             "Drop the flag, or grow that model's vocabulary with `bertjax vocab --extend`."
         )
     tokenizer = init.tokenizer if init else loader.load_tokenizer(data.vocab, **casing) if data.vocab else None
-    if tokenizer is None and sources[0].holds_records():
-        raise UserError("TFRecords hold only ids. Give the vocabulary that they were made with, in data.vocab.")
     model = resolve_model(config, init.config if init else None, len(tokenizer) if tokenizer else None)
-    return Inputs(sources, init, tokenizer, model, files.path(data.store) if data.store else workdir / "store")
+    inputs = Inputs(data.corpus, reading, init, tokenizer, model, files.path(data.store or workdir / "store"))
+    if tokenizer is None and inputs.holds_records():
+        raise UserError("TFRecords hold only ids. Give the vocabulary that they were made with, in data.vocab.")
+    return inputs
 
 
 def resolve_model(config: ConfigDict, init: ModelConfig | None, pieces: int | None) -> ModelConfig:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 import math
-import zlib
 from collections.abc import Callable, Iterator
 
 import jax
@@ -44,7 +43,7 @@ class Feed:
 
 def pretrain(config: ConfigDict, workdir_name: str) -> None:
     inputs = preparation.open_inputs(config, files.path(workdir_name), weights=True)
-    records = Records(inputs.sources) if inputs.sources[0].holds_records() else None
+    records = Records(inputs.sources) if inputs.holds_records() else None
     recipe = recipes.from_config(config, inputs.model, None if records is None else records.length)
 
     attention_choice.check_name(config.attention)
@@ -58,29 +57,30 @@ def pretrain(config: ConfigDict, workdir_name: str) -> None:
     final_model = recipe.phases[-1].model
     if problem := huggingface.architecture_problem(final_model):
         log.warning("The finished model will load in bertjax but not in transformers: %s", problem)
+    sources = inputs.sources
 
     with claim(workdir_name) as workdir:
         if hosts.count() > 1:
             check_shared(inputs.store, "data.store")
         settings = configs.as_dict(config) | {"model": dataclasses.asdict(inputs.model)}
-        sources = store.fingerprints(inputs.store, inputs.sources)
+        prints = store.fingerprints(inputs.store, sources)
         fingerprints = {
-            "data.corpus": " ".join(sources),
+            "data.corpus": " ".join(prints),
             "data.vocab": inputs.tokenizer.fingerprint if inputs.tokenizer else None,
-            "init": _checksum(inputs.init),
+            "init": parameters.checksum(inputs.init.params) if inputs.init else "",
             "bert_config": "",  # Its contents are under model.*.
         }
         workdir.check(settings, fingerprints)
         if workdir.is_finished():
             log.info("This run is already finished; its model is in %s.", workdir.model)
             return
-        tokenizer = inputs.tokenizer or preparation.learned_tokenizer(config, inputs, sources)
+        tokenizer = inputs.tokenizer or preparation.learned_tokenizer(config, inputs, prints)
         workdir.record(settings, fingerprints | {"data.vocab": tokenizer.fingerprint})
         if records is not None:
-            records.index(inputs.store / f"records-{'-'.join(sources)[:64]}-{tokenizer.fingerprint}", len(tokenizer))
+            records.index(inputs.store / f"records-{'-'.join(prints)[:64]}-{tokenizer.fingerprint}", len(tokenizer))
             feeds = [_records_feed(config, recipe.phases[0], records)]
         else:
-            feeds = _text_feeds(config, inputs, sources, tokenizer, recipe, workdir)
+            feeds = _text_feeds(config, inputs, prints, tokenizer, recipe, workdir)
         hosts.first(lambda: huggingface.save(Bundle(inputs.model, tokenizer), workdir.blueprint))
 
         shapes = parameters.pretraining_shapes(inputs.model, config.next_sentence)
@@ -140,12 +140,12 @@ def _begin(
 def _text_feeds(
     config: ConfigDict,
     inputs: preparation.Inputs,
-    sources: list[str],
+    prints: list[str],
     tokenizer: Tokenizer,
     recipe: recipes.Recipe,
     workdir: Workdir,
 ) -> list[Feed]:
-    parts, pipelines = preparation.open_pipelines(config, inputs, sources, tokenizer, recipe, workdir.path)
+    parts, pipelines = preparation.open_pipelines(config, inputs, prints, tokenizer, recipe, workdir.path)
     # A trial of a few steps should not spend longer on evaluation than on training.
     most = min(config.data.eval_rows, max(config.steps * config.batch_size, _FEWEST_EVAL_ROWS))
     usual = min(pipeline.EVAL_LENGTH, inputs.model.max_position_embeddings)
@@ -185,8 +185,3 @@ def _describe(phase: recipes.Phase, feed: Feed, mesh: Mesh, accumulation: int) -
         f"{len(sharding.local_rows(mesh, phase.batch_size)):,} rows a host, "
         f"{phase.batch_size // sharding.replicas(mesh.shape):,} a device, in {accumulation} micro-batch(es)."
     )
-
-
-def _checksum(init: Bundle | None) -> str:
-    arrays = jax.tree.leaves(init.params) if init else []
-    return str(functools.reduce(lambda crc, array: zlib.crc32(np.ascontiguousarray(array).data, crc), arrays, 0))

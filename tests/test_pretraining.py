@@ -8,6 +8,7 @@ import pytest
 import support
 from support import metrics, run_train
 
+from bertjax import cli, vocab
 from bertjax.data.framework import tensorflow
 from bertjax.interop import loader
 from bertjax.training import step
@@ -112,6 +113,14 @@ def test_a_mistake_gets_one_paragraph_before_anything_compiles(micro, tmp_path, 
     assert last.startswith("error: ") and message in last
 
 
+def test_the_config_is_checked_before_a_data_set_is_opened(micro, tmp_path, capsys):
+    assert (
+        run_train(*micro, f"--config.data.corpus=tfds:none@{tmp_path}", "--config.batch_size=6", "--workdir", tmp_path)
+        == 1
+    )
+    assert "batch_size=6" in capsys.readouterr().err
+
+
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(micro, tmp_path, capsys):
     flags = ["--config.phases.1.rate_scale=1e38", "--config.checkpoint_every=1", "--config.keep_checkpoints=1"]
     assert run_train(*micro, *flags, "--workdir", tmp_path) == 1
@@ -168,13 +177,12 @@ def test_a_model_learns_words_that_follow_from_their_neighbours(tmp_path):
     flags |= {
         "model.max_position_embeddings": 16,
         "phases.1.length": 16,
-        "mesh.data": 4,
         "eval_every": 0,
         "checkpoint_every": 0,
     }
     inputs = support.write_inputs(tmp_path, support.as_lines(documents))
     codes, logs = support.finish(
-        support.start([*inputs, *(f"--config.{k}={v}" for k, v in flags.items() if k != "mesh.data")], tmp_path / "run")
+        support.start([*inputs, *(f"--config.{k}={v}" for k, v in flags.items())], tmp_path / "run")
     )
     assert codes == [0], logs
     # In training every chosen position is [MASK], so these are accuracies at [MASK] alone, on batches not yet seen.
@@ -182,6 +190,20 @@ def test_a_model_learns_words_that_follow_from_their_neighbours(tmp_path):
     assert np.mean([row["masked_lm_accuracy"] for row in last]) > 0.9
     assert np.mean([row["next_sentence_accuracy"] for row in last]) > 0.9
     assert metrics(tmp_path / "run", "eval")[-1]["next_sentence_accuracy"] > 0.9
+
+
+@pytest.mark.slow
+def test_a_model_with_a_grown_vocabulary_trains_and_exports(micro, finished, tmp_path):
+    (tmp_path / "words.txt").write_text("banings\ndelings\n")
+    assert (
+        cli.run(vocab.main, [f"--extend={finished}", f"--words={tmp_path}/words.txt", f"--output={tmp_path}/grown"])
+        == 0
+    )
+    flags = [flag for flag in micro if "data.vocab" not in flag] + ["--config.data.held_out=0", "--config.steps=2"]
+    assert run_train(*flags, f"--config.init={tmp_path}/grown", "--workdir", tmp_path / "run") == 0
+    before, after = loader.load(f"{tmp_path}/grown"), loader.load(f"{tmp_path}/run")
+    assert after.tokenizer.encode("banings ban").ids == [len(support.PIECES), support.TOKENIZER.ids["ban"]]
+    assert (after.params["masked_lm"]["bias"] != before.params["masked_lm"]["bias"])[-2:].all()
 
 
 @pytest.mark.slow

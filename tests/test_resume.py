@@ -1,5 +1,6 @@
 """Real processes, really killed."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -90,8 +91,12 @@ def test_hosts_fall_back_from_damage_together_and_leave_a_hung_peer(micro, unbro
 
 
 @pytest.mark.slow
-def test_a_workdir_that_the_hosts_do_not_share_is_found_before_training(micro, tmp_path):
-    codes, logs = finish(*start_hosts(micro, [tmp_path / "a", tmp_path / "b"], 2))
+def test_slurm_tasks_find_each_other_and_that_they_do_not_share_their_workdir(micro, tmp_path):
+    port = support.free_port()
+    job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
+    job |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    tasks = [start(micro, tmp_path / rank, env=os.environ | job | {"SLURM_PROCID": rank}) for rank in "01"]
+    codes, logs = finish(*tasks)
     assert codes == [EXIT_FAILED] * 2 and all("Host 1 cannot see" in log for log in logs), logs
 
 

@@ -93,6 +93,14 @@ def resize_vocabulary(params: Params, size: int) -> Params:
     return unflatten(flat)
 
 
+def checksum(params: Params) -> str:
+    """Tells one set of NumPy weights from another."""
+    value = 0
+    for _, array in sorted(flatten(params).items()):
+        value = zlib.crc32(np.ascontiguousarray(array).data, value)
+    return f"{value:08x}"
+
+
 def count(params: Params, config: ModelConfig) -> int:
     """The number of parameters, without the vocabulary's padding. Takes arrays or their shapes."""
     return sum(

@@ -91,16 +91,16 @@ def start(flags, workdir, fault="", **options):
     return subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, **options)
 
 
-def start_hosts(flags, workdir, count, faults=None):
-    """One process for each host, on loopback. `faults` maps a host to its fault; `workdir` may be one for each."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = [f"--coordinator={address}", f"--num-processes={count}", "--peer-timeout=60"]
-    workdirs = workdir if isinstance(workdir, list) else [workdir] * count
-    return [
-        start([*flags, *cluster, f"--process-id={i}"], workdirs[i], (faults or {}).get(i, "")) for i in range(count)
-    ]
+        return probe.getsockname()[1]
+
+
+def start_hosts(flags, workdir, count, faults):
+    """One process for each host, on loopback. `faults` maps a host to its fault."""
+    cluster = [f"--coordinator=127.0.0.1:{free_port()}", f"--num-processes={count}", "--peer-timeout=60"]
+    return [start([*flags, *cluster, f"--process-id={host}"], workdir, faults.get(host, "")) for host in range(count)]
 
 
 def finish(*processes):

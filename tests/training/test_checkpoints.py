@@ -66,7 +66,7 @@ def test_a_second_trainer_on_a_live_workdir_is_refused(micro, tmp_path, capsys):
     [
         ({}, False, False),
         ({"SLURM_NTASKS": "4"}, False, False),  # A batch script, outside srun.
-        ({"SLURM_STEP_NUM_TASKS": "4"}, False, True),
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_NODELIST": "a[1-4]"}, False, True),
         ({}, True, True),
         ({"JAX_PLATFORMS": "cpu"}, True, False),
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, True, True),
