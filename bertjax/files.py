@@ -35,6 +35,10 @@ def path(name: PathLike) -> Path:
     return Path(os.path.expanduser(name))
 
 
+def absolute(name: PathLike) -> Path:
+    return path(name) if is_remote(name) else path(name).resolve()
+
+
 def is_remote(name: PathLike) -> bool:
     return "://" in os.fspath(name)
 
@@ -46,9 +50,9 @@ def suffix(file: PathLike) -> str:
 
 
 @contextlib.contextmanager
-def open_bytes(file: PathLike) -> Iterator[BinaryIO]:
+def open_bytes(name: PathLike) -> Iterator[BinaryIO]:
     """Opens a file for reading, through gzip or bzip2 if its name says so. A failed read names the file."""
-    file = path(file)
+    file = path(name)
     if not file.exists() or file.is_dir():
         raise UserError(f"{file} is a folder, not a file." if file.exists() else f"{file} does not exist.")
     try:
@@ -118,9 +122,9 @@ def read_json_lines(file: PathLike, encoding: str = "utf-8") -> Iterator[tuple[i
             yield number, record
 
 
-def write_bytes(file: PathLike, content: bytes) -> None:
+def write_bytes(name: PathLike, content: bytes) -> None:
     """Writes a whole file, so that a reader finds the old content or the new and never a part."""
-    file = path(file)
+    file = path(name)
     file.parent.mkdir(parents=True, exist_ok=True)
     if is_remote(file):
         file.write_bytes(content)  # An object appears only when its upload is complete.

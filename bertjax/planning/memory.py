@@ -37,9 +37,10 @@ def step_bytes(
     """`estimate` for a global batch of (rows, length, masked predictions in a row)."""
     (batch_rows, length, predictions), split = shape, mesh["model"]
     width = 2 if execution.dtype == "bfloat16" else 4
-    stored = sum(parameter_counts(model, mesh, stored=True))
+    stored = parameter_counts(model, mesh, stored=True)
     kernels, others = parameter_counts(model, mesh, stored=False)
-    weights = (12 + 4 * (accumulation > 1)) * stored + 2 * (width * kernels + 4 * others)
+    # The state and any accumulated gradient; the kernels' gradients, split as they are made; the working copy.
+    weights = (12 + 4 * (accumulation > 1)) * sum(stored) + width * stored[0] + width * kernels + 4 * others
 
     rows = batch_rows / sharding.replicas(mesh) / accumulation
     hidden, inner = model.hidden_size, model.intermediate_size * (1 + model.gated) / split

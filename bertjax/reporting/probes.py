@@ -40,7 +40,7 @@ def probe(bundle: Bundle, sentences: Sequence[Sequence[int]]) -> Probe:
 
     @jax.jit
     def run(params: Any, masked: Any, whole: Any) -> Any:
-        logits = PreTraining(config).apply({"params": params}, masked)["masked_lm"]  # type: ignore[call-overload]
+        logits: Any = PreTraining(config).apply({"params": params}, masked)["masked_lm"]  # type: ignore[call-overload]
         best = jax.lax.top_k(jax.nn.softmax(logits[..., : len(tokenizer)]), _GUESSES)
         return best, inspection.attention_weights(config, params["encoder"], whole)[:, 0]
 

@@ -109,9 +109,9 @@ class Checkpoints:
                 _marker(path, "incomplete").unlink()
 
 
-def latest_params(folder: files.PathLike) -> Params:
+def latest_params(checkpoints: files.PathLike) -> Params:
     """The parameters in the newest checkpoint that loads, as NumPy arrays. It changes nothing in the folder."""
-    folder = files.path(folder) if files.is_remote(folder) else files.path(folder).resolve()
+    folder = files.absolute(checkpoints)
     for name in _newest_first(folder):
         if not (folder / name / _COMMIT_FILE).exists():
             continue

@@ -43,7 +43,7 @@ class MetricsLog:
         # TensorBoard gets the kept lines afresh, so that it always shows just what metrics.jsonl holds.
         (workdir / "tensorboard").rmtree(missing_ok=True)
         self._tensorboard = SummaryWriter(str(self._local / "tensorboard"), flush_secs=30, max_queue=1000)
-        self._uploader.submit(lambda: [self._plot(row) for row in kept])
+        self._uploader.submit(self._plot, *kept)
         self._lines = (self._local / "metrics.jsonl").open("a", buffering=1)
 
     def write(self, split: str, step: int, phase: int, values: Mapping[str, float]) -> None:
@@ -72,9 +72,10 @@ class MetricsLog:
             if self._staging:
                 self._staging.cleanup()
 
-    def _plot(self, row: Mapping[str, Any]) -> None:
-        for name in row.keys() - {"split", "step"}:
-            self._tensorboard.add_scalar(f"{row['split']}/{name}", row[name], row["step"])
+    def _plot(self, *rows: Mapping[str, Any]) -> None:
+        for row in rows:
+            for name in row.keys() - {"split", "step"}:
+                self._tensorboard.add_scalar(f"{row['split']}/{name}", row[name], row["step"])
 
     def _upload(self) -> None:
         for file in (self._local / "metrics.jsonl", *self._local.glob("tensorboard/*")):

@@ -89,8 +89,7 @@ class Workdir:
 @contextlib.contextmanager
 def claim(name: files.PathLike) -> Iterator[Workdir]:
     """Locks a workdir for all hosts, checks that they share it, and keeps compiled programs in it."""
-    path = files.path(name)
-    path = path if files.is_remote(path) else path.resolve()
+    path = files.absolute(name)
     with contextlib.ExitStack() as stack:
         hosts.first(lambda: stack.enter_context(lock.hold(path)))
         if hosts.count() > 1:

@@ -106,7 +106,7 @@ def start_hosts(flags, workdir, count, faults):
 def finish(*processes):
     """The exit codes and logs. Nothing is left running, whatever happens."""
     try:
-        logs = [process.communicate(timeout=900)[1] for process in processes]
+        logs = [process.communicate(timeout=600)[1] for process in processes]
         return [process.returncode for process in processes], logs
     finally:
         for process in processes:
