@@ -82,11 +82,10 @@ def _join_and_work(settings: dict[str, Any], work: Callable[[], Any]) -> None:
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
-    if not has_tpu():  # With XLA's default schedule, the collectives of CPU hosts deadlock in the first step.
-        in_order = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
-        os.environ["XLA_FLAGS"] = f"{in_order} {os.environ.get('XLA_FLAGS', '')}"
     try:
         jax.distributed.initialize(**settings)
+        if jax.default_backend() == "cpu":  # CPU hosts hang in the collectives of a program loaded from the cache.
+            jax.config.update("jax_enable_compilation_cache", False)
         if hosts.index():
             logging.getLogger("bertjax").setLevel(logging.WARNING)
         try:
