@@ -55,19 +55,20 @@ def execution(platform: str, precision: str = "auto", remat: bool = False) -> Ex
     return Execution(dtype=dtype, remat=remat, scan=platform == "tpu")
 
 
-def peak_flops(mesh: jax.sharding.Mesh) -> float:
+def peak_flops(mesh: jax.sharding.Mesh, precision: str) -> float:
     """What MFU is a share of: the published peak, or for any other device its measured rate of matrix products."""
     device = mesh.local_devices[0]
     if device.device_kind in CHIPS:
         return CHIPS[device.device_kind].flops * mesh.size
     # A host's simulated CPU devices share its cores.
-    return measured_flops(device) * (jax.process_count() if device.platform == "cpu" else mesh.size)
+    rate = measured_flops(device, execution(device.platform, precision).dtype)
+    return rate * (jax.process_count() if device.platform == "cpu" else mesh.size)
 
 
 @functools.cache
-def measured_flops(device: Any, size: int = 512) -> float:
-    """The best of a few square matrix products: float32 on a CPU, otherwise bfloat16."""
-    size, dtype = (size, jnp.float32) if device.platform == "cpu" else (8 * size, jnp.bfloat16)
+def measured_flops(device: Any, dtype: str) -> float:
+    """The best of a few square matrix products."""
+    size = 512 if device.platform == "cpu" else 4096
     with jax.set_mesh(jax.sharding.Mesh([device], "one")):
         matrix = jnp.full((size, size), 0.5, dtype)
         seconds = []

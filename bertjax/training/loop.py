@@ -65,7 +65,7 @@ def run(job: Job, workdir: Workdir, config: Any) -> Params:
     `config` gives the seed and the keys that say how often things happen. A preempted run raises `Retry`.
     """
     checkpoints = Checkpoints(workdir.checkpoints, config.keep_checkpoints, config.keep_every)
-    peak_flops = hardware.peak_flops(job.mesh)
+    peak_flops = hardware.peak_flops(job.mesh, config.precision)
     with jax.set_mesh(job.mesh):
         restored = checkpoints.restore(state_shapes(job.shapes, job.mesh, job.frozen))
         step, state = restored or (0, new_state(job.initial_params(), job.mesh, job.frozen))
