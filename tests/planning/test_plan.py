@@ -71,11 +71,11 @@ def test_a_multi_host_step_moves_only_weights_and_scalars_between_chips():
     moved = compiling.collectives(
         compiling.lower(found.phases[0], found.optimizer, hardware.execution("tpu"), mesh, 1).compile()
     )
+    largest_weight = 1024 * 128 * 4  # The embedding table. An activation of the whole batch is 16 times that or more.
     # The compiler overlaps a weight's gradient with its sum by passing shards of it round a ring.
-    passed_round = {c for c in moved if c.kind == "collective-permute" and c.size <= 128 * 256 * 4 // 16}
+    passed_round = {c for c in moved if c.kind == "collective-permute" and c.size <= largest_weight // 16}
     assert {c.kind for c in set(moved) - passed_round} - {"reduce-scatter"} == {"all-reduce", "all-gather"}
-    # The embedding table is the largest weight. Any activation of the whole batch would be 16 times that or more.
-    assert max(collective.size for collective in moved) <= 1.1 * 1024 * 128 * 4
+    assert max(collective.size for collective in moved) <= 1.1 * largest_weight
 
 
 @needs_libtpu
