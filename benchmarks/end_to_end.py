@@ -22,7 +22,7 @@ import time
 import jax
 import numpy as np
 
-from bertjax import cli, config, files, preparation, pretraining, recipe
+from bertjax import allocator, cli, config, files, preparation, pretraining, recipe
 from bertjax.data import store
 from bertjax.model import parameters
 from bertjax.tasks import masked_lm
@@ -117,6 +117,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["overhead", "resume", "precision"])
     parser.add_argument("--steps", type=int, default=100, help="of each turn in the overhead check")
     flags, overrides = cli.parse(parser, None)
+    allocator.keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(scratch)
         overrides.setdefault("data.store", str(folder / "store"))

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from bertjax import allocator
 from bertjax.data import examples, masking, packing
 from bertjax.model.config import ModelConfig
 from bertjax.text.tokenizer import SPECIAL_TOKENS, Normalizer, Tokenizer
@@ -59,6 +60,7 @@ def serve(pipe: Connection, library: str, clock: Callable[[], float], *arguments
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bertjax").setLevel(logging.INFO)
     if library == "bertjax":
+        allocator.keep_freed_memory()  # As `train` does.
         from step_bertjax import Contender
     else:
         from step_peer import Contender  # type: ignore[assignment]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from bertjax import cli, cluster, config
+from bertjax import allocator, cli, cluster, config
 from bertjax.errors import UserError
 
 
@@ -15,6 +15,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     resolved = config.load(flags.config, overrides)
     if "task" not in resolved:
         raise UserError(f"{flags.config} is a pre-training config. Use one such as configs/finetune/classify.py.")
+    allocator.keep_freed_memory()
 
     from bertjax import sweeps
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from bertjax import cli, cluster, config
+from bertjax import allocator, cli, cluster, config
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -12,6 +12,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cluster.add_flags(parser)
     flags, overrides = cli.parse(parser, argv)
     settings = config.load(flags.config, overrides)
+    allocator.keep_freed_memory()
 
     from bertjax import pretraining  # After the quick checks, since JAX takes seconds to load.
 

@@ -11,7 +11,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 # Each group may import its own and earlier ones. Whatever is not listed is a command or what a command does.
 LAYERS = [
     ("errors", "files", "hosts"),
-    ("cli", "cluster"),
+    ("cli", "cluster", "allocator"),
     ("text", "model"),
     ("data", "training"),
     ("interop", "tasks", "config", "recipe"),
