@@ -11,7 +11,7 @@ _LARGEST_KEPT = 2**31 - 1
 
 
 def keep_freed_memory() -> None:
-    """For commands, before JAX starts its threads. An accelerator's host is left alone: its many threads need arenas."""
+    """For commands, before JAX starts its threads. An accelerator's host is left alone: its threads need arenas."""
     from jax._src import hardware_utils
 
     accelerated = cluster.has_tpu() or hardware_utils.has_visible_nvidia_gpu()
