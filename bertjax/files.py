@@ -79,9 +79,10 @@ def decode_lines(stream: BinaryIO, name: str, encoding: str = "utf-8") -> Iterat
             number += 1
             if len(line) > MAX_LINE_CHARACTERS:
                 raise UserError(f"{name}, line {number}, is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
-            # UTF-16 without a byte-order mark is valid UTF-8, with a NUL beside every ASCII letter.
-            if (not line.isascii() and _UNDECODED.search(line)) or (number == 1 and "\0" in line):
+            if not line.isascii() and _UNDECODED.search(line):
                 raise UserError(f"{name}, line {number}, {advice}")
+            if number == 1 and "\0" in line:  # UTF-16 without a byte-order mark is also valid UTF-8.
+                raise UserError(f"{name}, line 1, has a NUL character, as UTF-16 and binary files do, so it {advice}")
             yield number, line.removesuffix("\n").removeprefix("\ufeff")
     except UnicodeError as error:
         raise UserError(f"{name}, near line {number + 1}, {advice}") from error
@@ -116,10 +117,19 @@ def read_json_lines(file: PathLike, encoding: str = "utf-8") -> Iterator[tuple[i
     """Yields (line number, object) for each line that is not blank."""
     for number, line in read_lines(file, encoding):
         if line.strip():
-            record = parse_json(line, f"{file}, line {number},")
-            if not isinstance(record, dict):
-                raise UserError(f"{file}, line {number}, is not a JSON object. Each line should be {{...}}.")
-            yield number, record
+            yield number, parse_json_line(line, f"{file}, line {number},")
+
+
+def parse_json_line(line: str, where: str, otherwise: str = "") -> dict[str, Any]:
+    """One object. `otherwise` is advice for a file that is not JSON lines at all."""
+    advice = f'Each line should be one whole object, such as {{"text": "..."}}, with no list around them{otherwise}.'
+    try:
+        record = parse_json(line, where)
+    except UserError as error:
+        raise UserError(f"{error} {advice}") from error
+    if not isinstance(record, dict):
+        raise UserError(f"{where} is not a JSON object. {advice}")
+    return record
 
 
 def write_bytes(name: PathLike, content: bytes) -> None:

@@ -91,12 +91,6 @@ def _detect_format(lines: Iterator[tuple[int, str]]) -> tuple[str, Iterator[tupl
 
 
 def _parse_object(line: str, where: str) -> dict[str, Any]:
-    advice = 'Each line should be one object, such as {"text": "..."}; for plain text, pass --format text.'
-    try:
-        fields = files.parse_json(line, f"{where},")
-    except UserError as error:
-        raise UserError(f"{error} {advice}") from error
-    if not isinstance(fields, dict):
-        raise UserError(f"{where}, is not a JSON object. {advice}")
+    fields = files.parse_json_line(line, f"{where},", "; for plain text, pass --format text")
     # Headers of exported tables come as "Text" or "text ". An exact key outranks those.
     return {key.strip().lower(): value for key, value in fields.items()} | fields

@@ -76,7 +76,7 @@ def test_folders_globs_and_lists_skip_hidden_and_empty_files(tmp_path):
 @pytest.mark.parametrize("encoding, line", [("latin-1", 3), ("utf-16", 1), ("utf-16-le", 1)])
 def test_other_encodings_are_refused_by_line_and_read_with_the_key(tmp_path, encoding, line):
     (tmp_path / "a.txt").write_text("One.\nTwo.\nCafé.\n", encoding)
-    with pytest.raises(UserError, match=rf"a.txt, line {line}, is not utf-8.*data.encoding"):
+    with pytest.raises(UserError, match=rf"a.txt, line {line}, .*is not utf-8.*data.encoding"):
         read(tmp_path)
     assert read(tmp_path, encoding=encoding) == [["One.", "Two.", "Café."]]
 
@@ -88,6 +88,7 @@ def test_other_encodings_are_refused_by_line_and_read_with_the_key(tmp_path, enc
         ("a.bz2", bz2.compress(CLEAN.encode())[:-200], "a.bz2 cannot be read; it may be truncated"),
         ("a.parquet", b"PAR1 and no more", "a.parquet is not a whole Parquet file"),
         ("a.jsonl", b'{"text": "A."}\n{"text": "B', "a.jsonl, line 2, is not valid JSON"),
+        ("a.json", b'[\n{"text": "A."}\n]', "a.json, line 1, .*no list around them"),
         ("a.jsonl", b'{"body": "A."}', 'line 1, has no field "text". Set data.text_key to one of: body'),
         ("a.jsonl", b'{"text": ["A."]}', "line 1, has a list"),
         ("a.jsonl", b'{"text": ' + b"[" * 100_000, "nested deeper than the limit of 100"),
