@@ -18,12 +18,9 @@ from bertjax.errors import EXIT_RETRY
 from bertjax.reporting import charts
 from bertjax.training import metrics
 
-PAPER = [
-    "--config=configs/tiny.py",
-    "--config.eval_every=250",
-    "--config.phases.0.share=19",
-    "--config.phases.1.share=1",
-]
+BUDGET = ["--config.steps=1000", "--config.eval_every=250", "--config.phases.0.share=19", "--config.phases.1.share=1"]
+PAPER = ["--config=configs/tiny.py"]
+MODERN = ["--config=configs/modern_tiny.py"]
 ROTARY = [*PAPER, "--config.model.rotary=True"]  # Table 5's objectives, off the plateau.
 NO_NSP = [*ROTARY, "--config.next_sentence=False", "--config.data.examples=documents"]
 RECIPES = {
@@ -31,12 +28,13 @@ RECIPES = {
     "rotary": (ROTARY, (1e-3, 2e-3, 4e-3)),
     "rotary-no-nsp": (NO_NSP, (1e-3, 2e-3, 4e-3)),
     "rotary-left-to-right": ([*NO_NSP, "--config.model.causal=True"], (1e-3, 2e-3, 4e-3)),
-    "modern": (["--config=configs/modern_tiny.py"], (2.5e-3, 5e-3, 1e-2)),
+    "modern-adamw": ([*MODERN, "--config.optimizer.name=adamw"], (2.5e-3, 5e-3, 1e-2)),
+    "modern": (MODERN, (2.5e-3, 5e-3, 1e-2)),
 }
 TASKS = {
     "SST-2": ("sst2", "glue/SST-2", "accuracy", ["--config.epochs=1"]),
     "STS-B": ("stsb", "glue/STS-B", "spearman", []),
-    "WNUT": ("conll", "wnut17", "f1", ["--config.max_length=128", "--config.epochs=20", "--config.learning_rate=1e-3"]),
+    "WNUT": ("conll", "wnut17", "f1", ["--config.max_length=128", "--config.epochs=10", "--config.learning_rate=1e-3"]),
 }
 
 
@@ -96,7 +94,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=10, help="the most that one run may take")
     flags, extra = parser.parse_known_args()
     corpus = [f"--config.data.corpus={flags.data / 'wikipedia'}", f"--config.data.store={flags.output / 'store'}"]
-    extra = [*corpus, "--config.steps=2000", *extra]
+    extra = [*corpus, *BUDGET, *extra]
     if not run("prepare", flags.output / "prepare", [*PAPER, *extra], 60):
         sys.exit(1)
     with (
