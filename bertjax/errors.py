@@ -1,5 +1,7 @@
 """The ways a command can end, and the exit code of each."""
 
+from collections.abc import Sequence
+
 EXIT_FAILED = 1
 EXIT_RETRY = 75  # EX_TEMPFAIL in sysexits.h
 
@@ -17,3 +19,9 @@ class Retry(BaseException):
     def __init__(self, message: str, agreed: bool = False):
         super().__init__(message)
         self.agreed = agreed  # Whether all hosts are stopping together.
+
+
+def some(items: Sequence[object], limit: int = 10, separator: str = ", ") -> str:
+    """The first items of a list, for a message."""
+    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+    return separator.join([*map(str, items[:limit]), *rest])

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bertjax import batching
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some
 from bertjax.records import Record
 from bertjax.tasks import base, choice, classification, conll, metrics, span, squad, tables, tagging
 from bertjax.tasks.base import Prediction
-from bertjax.tasks.sources import Data, some
+from bertjax.tasks.sources import Data
 
 if TYPE_CHECKING:
     from bertjax.inference import Model

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bertjax import files
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some
 from bertjax.interop.names import Shape, Tensor
 
 _LISTED = 8
@@ -84,12 +84,12 @@ def assemble(
         ],
     }
     if any(problems.values()):
-        lines = [f"  {kind} ({len(found)}): {_some(found)}" for kind, found in problems.items() if found]
+        lines = [f"  {kind} ({len(found)}): {some(found, _LISTED, '; ')}" for kind, found in problems.items() if found]
         if any(stored.get(n, s) != s and wanted[n].parts == ("encoder/embeddings/word",) for n, s in expected.items()):
             lines.append("To grow a model's vocabulary, use `bertjax vocab --extend MODEL`.")
         raise UserError("\n".join([f"The tensors in {source} do not match its config.", *lines]))
     if unknown:
-        log.info("Ignoring tensors of %s that no head here uses: %s", source, _some(unknown))
+        log.info("Ignoring tensors of %s that no head here uses: %s", source, some(unknown, _LISTED, "; "))
 
     flat = {part: np.empty(shapes[part], np.float32) for tensor in wanted.values() for part in tensor.parts}
     for name, tensor in wanted.items():
@@ -123,7 +123,3 @@ def _stored_shape(tensor: Tensor, shapes: Mapping[str, Shape]) -> Shape:
     *leading, last = shapes[tensor.parts[0]][tensor.layer is not None :]
     shape = (*leading, last * len(tensor.parts))
     return shape[::-1] if tensor.transposed else shape
-
-
-def _some(items: Sequence[str]) -> str:
-    return "; ".join(items[:_LISTED]) + (f"; and {len(items) - _LISTED} more" if len(items) > _LISTED else "")

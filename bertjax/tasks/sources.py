@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from bertjax import files
 from bertjax.data import task_datasets
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some
 
 _SPLIT_NAMES = {
     "train": re.compile("train(ing)?"),
@@ -52,10 +52,6 @@ class Source:
 def names(value: str) -> list[str]:
     """The entries of a comma-separated config value."""
     return [name.strip() for name in value.split(",") if name.strip()]
-
-
-def some(items: Sequence[object], limit: int = 10) -> str:
-    return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
 
 
 def find(data: Data) -> dict[str, Source]:

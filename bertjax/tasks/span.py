@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some
 from bertjax.tasks import base, metrics, squad
 from bertjax.tasks.base import Item, Model, Prediction, Setup, Tokens
-from bertjax.tasks.sources import Data, some
+from bertjax.tasks.sources import Data
 from bertjax.tasks.squad import Question
 from bertjax.text.tokenizer import Span
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bertjax import files
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some
 from bertjax.tasks import tables
-from bertjax.tasks.sources import Data, Source, some
+from bertjax.tasks.sources import Data, Source
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from bertjax import files
 from bertjax.data import task_datasets
-from bertjax.errors import UserError
-from bertjax.tasks.sources import Data, Source, names, some
+from bertjax.errors import UserError, some
+from bertjax.tasks.sources import Data, Source, names
 
 _RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".parquet")
 _HEADER_SEARCH_LINES = 50

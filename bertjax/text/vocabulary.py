@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from bertjax import files
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some
 from bertjax.text.tokenizer import SPECIAL_TOKENS
 
 MAX_PIECES = 1 << 21
@@ -42,12 +42,12 @@ def check(pieces: Sequence[str], name: str) -> None:
     blank = [number for number, piece in enumerate(pieces, 1) if not piece]
     repeated = [number for number, piece in enumerate(pieces, 1) if piece and last_line[piece] != number]
     if blank:
-        log.warning("%s is blank at line %s. Blank entries keep their ids and are never used.", name, _some(blank))
+        log.warning("%s is blank at line %s. Blank entries keep their ids and are never used.", name, some(blank))
     if repeated:
         log.warning(
             "%s has repeated entries at line %s. All keep their ids, and the last copy is the one used.",
             name,
-            _some([f"{number} (again at {last_line[pieces[number - 1]]})" for number in repeated]),
+            some([f"{number} (again at {last_line[pieces[number - 1]]})" for number in repeated]),
         )
 
 
@@ -74,7 +74,3 @@ def _foreign_kind(pieces: Sequence[str]) -> str | None:
         "a table of pieces and numbers": sum(bool(_WITH_NUMBER.fullmatch(piece)) for piece in pieces),
     }
     return next((kind for kind, count in signs.items() if count > max(continuations, 0.02 * len(pieces))), None)
-
-
-def _some(items: Sequence[object]) -> str:
-    return ", ".join(map(str, items[:10])) + (f" and {len(items) - 10} more" if len(items) > 10 else "")
