@@ -1,8 +1,8 @@
-"""The paper's recipe at a size for two CPU cores: 2 layers of 128, with 8,192 pieces learned from the corpus.
+"""The paper's recipe at a size for a laptop: 2 layers of 128, with 8,192 pieces learned from the corpus.
 
     python -m bertjax.train --config configs/tiny.py --config.data.corpus=CORPUS
 
-It takes about half an hour, all of it on the paper's early plateau. modern_tiny.py gets past that.
+It takes half an hour on one core, all of it on the paper's early plateau. modern_tiny.py gets past that.
 """
 
 from ml_collections import ConfigDict
