@@ -14,6 +14,7 @@ Main = Callable[[Sequence[str] | None], None]
 def run(main: Main, argv: Sequence[str] | None = None) -> int:
     """Runs a command's `main` and returns its exit code."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Unused here, and announced at any log level.
     log = logging.getLogger("bertjax")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())

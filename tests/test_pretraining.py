@@ -235,12 +235,12 @@ def test_the_released_base_scores_well_on_our_held_out_pairs(shared, tmp_path):
     from bertjax.tasks import masked_lm
     from bertjax.training import evaluation, sharding
 
+    # All that a run would hold out: on 200 pairs, the accuracy's standard error is as large as its margin.
     base = loader.load("google-bert/bert-base-uncased")
-    streams = support.open_streams(shared / "data/wikipedia/wiki_0*", tmp_path, base.tokenizer)
+    streams = support.open_streams(shared / "data/wikipedia", tmp_path, base.tokenizer)
     rows = pipeline.evaluation_rows(
-        support.Parts(streams, 0.1), base.tokenizer, pipeline.RowRecipe(128, Masking()), 128, 10**4
+        support.Parts(streams, 0.01), base.tokenizer, pipeline.RowRecipe(128, Masking()), 128, 10**4
     )
-    rows = {name: array[:: len(array) // 160] for name, array in rows.items()}
     mesh = sharding.make_mesh({"data": 4, "fsdp": 1, "model": 1})
     params = parameters.resize_vocabulary(base.params, base.config.padded_vocab_size)
     scores = evaluation.evaluate(masked_lm.make_loss(base.config, Execution(scan=True)), params, rows, mesh, 32)
