@@ -115,6 +115,8 @@ def _supervise(work: Callable[[], None]) -> None:
             traceback.print_exc()
             code = EXIT_FAILED
         sys.stderr.flush()
+        if code == EXIT_FAILED:
+            hosts.linger()
         os._exit(_FAILED_ON_PURPOSE if code == EXIT_FAILED else code)  # JAX's exit hook would wait for the peers.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os.kill(child, signal.SIGTERM))

@@ -1,8 +1,10 @@
 """Agreement between the hosts of a run, through the coordinator. On a single host these are plain calls."""
 
+import contextlib
 import itertools
 import json
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +14,7 @@ T = TypeVar("T")
 
 # A peer may be tokenising for hours. A dead one is noticed by its missing heartbeat, not by this.
 _WAIT_MILLISECONDS = 7 * 24 * 3600 * 1000
+_LINGER_MILLISECONDS = 10_000
 _exchanges = itertools.count()
 
 
@@ -44,6 +47,14 @@ def each(work: Callable[[], T]) -> list[T]:
 def first(work: Callable[[], T]) -> T:
     """Runs `work` on host 0 while the others wait, and gives all of them its result."""
     return each(lambda: work() if index() == 0 else None)[0]  # type: ignore[return-value]
+
+
+def linger() -> None:
+    """Gives hosts that are about to fail alike a moment to do so. They would take an early exit for a lost peer."""
+    if count() > 1:
+        with contextlib.suppress(RuntimeError):
+            _state().client.wait_at_barrier("bertjax/failing", _LINGER_MILLISECONDS)
+        time.sleep(index() == 0)  # The coordinator leaves last.
 
 
 def _state() -> Any:
