@@ -31,6 +31,7 @@ table { border-collapse: collapse; margin: .5em 0 }
 td { padding: .25em 1.2em .25em 0; vertical-align: top; overflow-wrap: break-word }
 tr + tr { border-top: 1px solid #e5e5e5 }
 svg { max-width: 100%; height: auto }
+code { background: #eee; padding: 0 .3em }
 mark { background: #ffe9a8 }
 .note { color: #666 }
 .warning { color: #a33 }
@@ -147,8 +148,11 @@ def _probe(probe: probes.Probe) -> str:
         pieces = [
             f"<mark>{escape(p)}</mark>" if at in sample.guesses else escape(p) for at, p in enumerate(sample.pieces)
         ]
-        guesses = [", ".join(f"{piece} {chance:.0%}" for piece, chance in best) for best in sample.guesses.values()]
-        return [" ".join(pieces), *map(escape, guesses)]
+        guesses = [
+            " ".join(f"<code>{escape(piece)}</code>&nbsp;{chance:.0%}" for piece, chance in best)
+            for best in sample.guesses.values()
+        ]
+        return [" ".join(pieces), *guesses]
 
     layers, heads = probe.attention.shape[:2]
     maps = [
