@@ -61,7 +61,8 @@ def plan(flags: argparse.Namespace) -> Iterator[Run]:
     if "tagging" in checks:
         yield from runs("tagging", BOTH, "conll", "f1", "wnut17", flags.seeds, {"epochs": 8, "max_length": 128})
     if "choice" in checks:
-        yield from runs("choice", ["bertjax"], "swag", "accuracy", "codah", 1, {"epochs": 10, "data.dev": "train.tsv"})
+        keys = {"epochs": 10, "data.train": "train.tsv", "data.dev": "train.tsv"}
+        yield from runs("choice", ["bertjax"], "swag", "accuracy", "codah", 1, keys)
     if "timing" in checks:
         yield from runs("timing", BOTH, "sst2", "accuracy", "glue/SST-2", 1, {})
 
