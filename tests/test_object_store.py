@@ -74,7 +74,7 @@ def test_a_run_with_its_corpus_store_and_workdir_in_a_bucket_matches_a_local_one
         assert support.run_train(*flags, "--workdir", f"{BUCKET}/run") == 0
         np.testing.assert_equal(support.weights(bucket / "run"), support.weights(finished))
         assert support.metrics(bucket / "run") == support.metrics(finished)
-    assert len(list(bucket.glob("run/tensorboard/*"))) == 1 and not (bucket / "run/.lease").exists()
+    assert len(list(bucket.glob("run/tensorboard/*"))) == 2 and not (bucket / "run/.lease").exists()
 
 
 def test_a_live_lease_refuses_and_a_dead_one_expires(bucket):
