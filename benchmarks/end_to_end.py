@@ -5,12 +5,13 @@
 overhead   The command's tokens a second, as it logs them, over those of its step on one batch that is already on the
            device. The two take turns.
 resume     Seconds from starting the command to its first finished step, from a checkpoint at step 10 and at 900,000.
-precision  The largest difference between the losses of two 500-step runs.
+precision  The largest difference between the losses over the first 500 steps of two runs.
 """
 
 import argparse
 import dataclasses
 import json
+import os
 import pathlib
 import shutil
 import statistics
@@ -71,16 +72,20 @@ def overhead(load, folder: pathlib.Path, steps: int, rounds: int = 3) -> None:
     print(f"train against its bare step: {statistics.median(ratios):.1%} ({min(ratios):.1%} to {max(ratios):.1%})")
 
 
-def resume(flags: list[str], folder: pathlib.Path, rounds: int = 2) -> None:
+def train_until(beginning: str, flags: list[str], **environment: str) -> float:
+    """Runs the command until it logs such a line, and returns the seconds that took."""
+    command, start = [sys.executable, "-m", "bertjax.train", *flags], time.perf_counter()
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+        print(next(line for line in process.stderr if line.startswith(beginning)), end="", file=sys.stderr)
+        seconds = time.perf_counter() - start
+        process.terminate()
+        process.communicate()
+    return seconds
+
+
+def resume(flags: list[str], folder: pathlib.Path, rounds: int = 3) -> None:
     def until_a_step(workdir: pathlib.Path) -> float:
-        command = [sys.executable, "-m", "bertjax.train", *flags, "--config.steps=2000000", f"--workdir={workdir}"]
-        start = time.perf_counter()
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            print(next(line for line in process.stderr if line.startswith("step ")), end="", file=sys.stderr)
-            seconds = time.perf_counter() - start
-            process.terminate()
-            process.communicate()
-        return seconds
+        return train_until("step ", [*flags, "--config.steps=2000000", f"--workdir={workdir}"])
 
     def from_step(at: int) -> float:
         """A checkpoint is only weights and moments, so its folder's name and the metrics make it any step's."""
@@ -102,10 +107,16 @@ def resume(flags: list[str], folder: pathlib.Path, rounds: int = 2) -> None:
     )
 
 
-def precision(load, folder: pathlib.Path) -> None:
-    with jax.default_matmul_precision("highest"):  # Otherwise an accelerator would round float32 products too.
-        exact = train(load(steps=500, log_every=1, precision="float32"), folder / "float32")
-    rounded = train(load(steps=500, log_every=1, precision="bfloat16"), folder / "bfloat16")
+def precision(flags: list[str], folder: pathlib.Path) -> None:
+    """The runs are stopped, not shortened: a shorter warm-up makes the original's Adam spike in either precision."""
+
+    def rows(name: str, **environment: str) -> list[dict]:
+        more = [f"--config.precision={name}", "--config.log_every=1", f"--workdir={folder / name}"]
+        train_until("step 501/", flags + more, **environment)
+        return [row for row in metrics.read(files.path(folder / name / "metrics.jsonl")) if row["step"] <= 500]
+
+    exact = rows("float32", JAX_DEFAULT_MATMUL_PRECISION="highest")  # An accelerator would round these products too.
+    rounded = rows("bfloat16")
     gaps = [(a["split"], abs(a["loss"] - b["loss"])) for a, b in zip(exact, rounded, strict=True)]
     for split in ("train", "eval"):
         print(f"bfloat16 against float32, largest {split} loss difference: {max(g for s, g in gaps if s == split):.4f}")
@@ -125,14 +136,13 @@ def main() -> None:
         def load(**more):
             return config.load(flags.config, overrides | {key: str(value) for key, value in more.items()})
 
-        if "resume" in flags.only:  # First, while this process holds no accelerator.
-            resume(
-                [f"--config={flags.config}", *(f"--config.{key}={value}" for key, value in overrides.items())], folder
-            )
-        if "overhead" in flags.only:
-            overhead(load, folder, flags.steps)
+        command = [f"--config={flags.config}", *(f"--config.{key}={value}" for key, value in overrides.items())]
+        if "resume" in flags.only:
+            resume(command, folder)
         if "precision" in flags.only:
-            precision(load, folder)
+            precision(command, folder)
+        if "overhead" in flags.only:  # Last, since this process then holds the accelerator.
+            overhead(load, folder, flags.steps)
 
 
 if __name__ == "__main__":

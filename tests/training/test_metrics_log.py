@@ -26,4 +26,4 @@ def test_a_resume_forgets_later_steps_and_does_not_write_earlier_ones_again(tmp_
     _, restart, *logged = events(max((tmp_path / "tensorboard").iterdir()))
     assert (restart.step, restart.session_log.status) == (4, SessionLog.START)
     values = [(event.step, value.tag, value.simple_value) for event in logged for value in event.summary.value]
-    assert values == [(step, "train/loss", 2) for step in (4, 5, 6)]
+    assert values == [(step, *value) for step in (4, 5, 6) for value in (("train/loss", 2), ("train/phase", 1))]
