@@ -4,9 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock
 
-.PHONY: install smoke test test-slow lint lock
+.PHONY: install install-tpu smoke test test-slow lint lock
 
 install: $(VENV)/.dev
+
+# The TPU compiler, on x86 Linux. The tests that compile for a TPU skip without it.
+install-tpu: install
+	$(INSTALL) --editable '.[tpu]'
 
 smoke: $(VENV)/.core
 	$(BIN)/python -m bertjax.train --config configs/smoke.py
@@ -24,7 +28,7 @@ lint: install
 	$(BIN)/mypy
 
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra tpu --no-header --no-annotate \
 		pyproject.toml --output-file requirements.lock
 
 $(BIN)/uv:

@@ -2,7 +2,7 @@
 
     python -m bertjax.train --config configs/base.py --workdir gs://BUCKET/base
 
-Rows are packed, so on Wikipedia a step holds about 290 examples at length 128 and 350 at 512, where the paper's held
+Rows are packed, so on Wikipedia a step holds about 290 examples at length 128 and 330 at 512, where the paper's held
 256. `--config.data.pack=False` gives the paper's batch exactly.
 """
 

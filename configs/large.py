@@ -3,7 +3,7 @@
     python -m bertjax.train --config configs/large.py --workdir gs://BUCKET/large
 
 The recipe is base.py's: 90% of the steps at length 128 and 10% at 512, on Wikipedia with the released vocabulary.
-Rows are packed, so a step holds about 290 examples at length 128 and 350 at 512, where the paper's held 256.
+Rows are packed, so a step holds about 290 examples at length 128 and 330 at 512, where the paper's held 256.
 `--config.data.pack=False` gives the paper's batch exactly.
 """
 

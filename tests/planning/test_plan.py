@@ -9,7 +9,7 @@ from bertjax import cli, plan, preparation, recipe
 from bertjax.planning import compiling, slices
 from bertjax.training import hardware, sharding
 
-needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs libtpu, which is for Linux")
+needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs libtpu: make install-tpu")
 
 
 @pytest.fixture
