@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from bertjax.data.packing import Rows
+from bertjax.data.packing import Rows, ranges
 from bertjax.errors import UserError
 from bertjax.text.tokenizer import Tokenizer
 
@@ -44,12 +44,12 @@ def mask(rows: Rows, masking: Masking, tokenizer: Tokenizer, rng: np.random.Gene
     wanted = np.maximum(np.rint(np.bincount(example[real], minlength=count * per_row) * masking.rate), 1).astype(int)
 
     candidates = np.flatnonzero(real & (ids != tokenizer.cls_id) & (ids != tokenizer.sep_id))
-    begins_word = np.ones(len(candidates), bool)
     if masking.whole_word:  # A word cut by truncation does not join the word before the [SEP].
-        begins_word[1:] = ~_continuations(tokenizer)[ids[candidates[1:]]] | (np.diff(candidates) > 1)
-    firsts = np.flatnonzero(begins_word)
-    sizes = np.diff(firsts, append=len(candidates))
-    chosen = candidates[np.repeat(_choose(example[candidates[firsts]], sizes, wanted, rng), sizes)]
+        firsts = np.flatnonzero(~_continuations(tokenizer)[ids[candidates]] | (np.diff(candidates, prepend=-2) > 1))
+        sizes = np.diff(firsts, append=len(candidates))
+        chosen = candidates[np.repeat(_choose_words(example[candidates[firsts]], sizes, wanted, rng), sizes)]
+    else:
+        chosen = candidates[_choose_pieces(example[candidates], wanted, rng)]
 
     corrupted, draw = ids.copy(), rng.random(len(chosen))
     corrupted[chosen[draw < masking.mask]] = tokenizer.mask_id
@@ -76,14 +76,25 @@ def next_tokens(rows: Rows) -> Rows:
     }
 
 
-def _choose(example: np.ndarray, sizes: np.ndarray, wanted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Which words are taken: each example's in random order, skipping any that would exceed its count."""
+def _shuffle_within(example: np.ndarray, examples: int, rng: np.random.Generator) -> np.ndarray:
+    """The indices of `example`, grouped by its values and in random order within each."""
     # One sort of (example, noise, index) packed in 64 bits is several times faster than an argsort.
-    index_bits, example_bits = len(sizes).bit_length(), len(wanted).bit_length()
-    noise = rng.integers(1 << (63 - index_bits - example_bits), size=len(sizes))
-    keys = example.astype(np.int64) << (63 - example_bits) | noise << index_bits | np.arange(len(sizes))
-    order = np.sort(keys) & ((1 << index_bits) - 1)
+    index_bits, example_bits = len(example).bit_length(), examples.bit_length()
+    noise = rng.integers(1 << (63 - index_bits - example_bits), size=len(example))
+    keys = example.astype(np.int64) << (63 - example_bits) | noise << index_bits | np.arange(len(example))
+    return np.sort(keys) & ((1 << index_bits) - 1)
 
+
+def _choose_pieces(example: np.ndarray, wanted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The indices that `_choose_words` would take if every word were one piece."""
+    counts = np.bincount(example, minlength=len(wanted))
+    firsts = ranges(np.cumsum(counts) - counts, np.minimum(counts, wanted))
+    return np.sort(_shuffle_within(example, len(wanted), rng)[firsts])
+
+
+def _choose_words(example: np.ndarray, sizes: np.ndarray, wanted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Which words are taken: each example's in random order, skipping any that would exceed its count."""
+    order = _shuffle_within(example, len(wanted), rng)
     taken, left = np.zeros(len(sizes), bool), wanted.copy()
     while len(order := order[sizes[order] <= left[example[order]]]):
         owner, size = example[order], sizes[order]

@@ -50,12 +50,12 @@ def assemble(
     input_ids = np.full(rows * length, tokenizer.pad_id, np.int32)
     token_type_ids, example_ids, position_ids = (np.zeros(rows * length, np.int16) for _ in range(3))
 
-    everything = _ranges(start, sizes)
+    everything = ranges(start, sizes)
     example_ids[everything] = np.repeat(slot + 1, sizes)
     position_ids[everything] = everything - np.repeat(start, sizes)
-    input_ids[_ranges(start + 1, a_length)] = tokens[_ranges(a_start, a_length)]
-    second = _ranges(start + a_length + 2, b_length)
-    input_ids[second] = tokens[_ranges(b_start, b_length)]
+    input_ids[ranges(start + 1, a_length)] = tokens[ranges(a_start, a_length)]
+    second = ranges(start + a_length + 2, b_length)
+    input_ids[second] = tokens[ranges(b_start, b_length)]
     input_ids[start] = tokenizer.cls_id
     input_ids[start + a_length + 1] = input_ids[start + sizes - 1] = tokenizer.sep_id
     token_type_ids[second] = 1
@@ -77,6 +77,6 @@ def assemble(
     }
 
 
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """range(start, start + length) for each pair, end to end."""
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())

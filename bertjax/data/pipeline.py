@@ -27,6 +27,9 @@ from bertjax.text.tokenizer import Tokenizer
 EVAL_LENGTH = 128
 
 _WINDOW_TOKENS, _BLOCK_TOKENS = 1 << 18, 1 << 24
+_CHUNK_TOKENS = (
+    1 << 15
+)  # Filled and masked at a time. The working arrays of a whole window cost a page fault each 4 KB.
 _ROWS_PER_LANE, _MOST_LANES = 8, 256
 _PILOT_WINDOWS = 3
 _NEXT_SENTENCE = ("cls_positions", "next_sentence_labels", "next_sentence_weights")
@@ -178,7 +181,7 @@ def evaluation_rows(parts: Parts, tokenizer: Tokenizer, training: RowRecipe, len
 
 
 def in_order(
-    build: Callable[[int], Rows], count: int, shapes: dict[str, tuple[int, type]], ahead: int, threads: int = 4
+    build: Callable[[int], Rows], count: int, shapes: dict[str, tuple[int, type]], ahead: int, threads: int = 2
 ) -> Iterator[Rows]:
     """build(0), build(1), ... from tf.data's threads, `ahead` of the reader. With 0 it is a plain loop."""
     if not ahead:
@@ -210,6 +213,13 @@ def _finish(
     tokenizer: Tokenizer,
     generator: np.random.Generator,
 ) -> Rows:
-    rows = packing.assemble(text.tokens, placed, count, recipe.length, recipe.per_row, tokenizer)
-    rows = masking.mask(rows, recipe.masking, tokenizer, generator) if recipe.masking else masking.next_tokens(rows)
-    return {name: rows[name] for name in recipe.shapes()}
+    result: Rows = {name: np.empty((count, width), dtype) for name, (width, dtype) in recipe.shapes().items()}
+    size = max(_CHUNK_TOKENS // recipe.length, 1)
+    for first in range(0, count, size):
+        chunk = placed[placed[:, 6] // size == first // size]
+        chunk[:, 6] -= first
+        rows = packing.assemble(text.tokens, chunk, min(size, count - first), recipe.length, recipe.per_row, tokenizer)
+        rows = masking.mask(rows, recipe.masking, tokenizer, generator) if recipe.masking else masking.next_tokens(rows)
+        for name, array in result.items():
+            array[first : first + size] = rows[name]
+    return result

@@ -122,6 +122,17 @@ def test_masking_takes_each_examples_count_and_changes_nothing_else(seed, length
         assert all(taken.sum() + len(word) > wanted for word in words if not word.any())
 
 
+@given(st.integers(0, 1000), st.integers(8, 300), st.integers(1, 5), st.floats(0.01, 0.9))
+def test_masking_pieces_is_masking_words_when_each_word_is_one_piece(seed, length, per_row, rate):
+    _, _, rows = make_rows(seed, 4, length, per_row)
+    rows["input_ids"][np.isin(rows["input_ids"], [7, 8])] = 5
+    pieces, words = (
+        masking.mask(rows, masking.Masking(rate, whole_word=whole), TOKENIZER, np.random.default_rng(seed))
+        for whole in (False, True)
+    )
+    np.testing.assert_equal(pieces, words)
+
+
 @pytest.mark.parametrize("mask, random_share, keep", [(0.8, 0.1, 0.1), (0.0, 0.8, 0.2)])
 def test_masking_rates_match_the_recipe(mask, random_share, keep):
     _, _, before = make_rows(0, 2000, 128, 3)

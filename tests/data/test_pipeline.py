@@ -92,6 +92,16 @@ def test_packing_fills_rows_and_turning_it_off_gives_one_example_a_row(parts):
     assert packed.window(5)["next_sentence_weights"].sum() / 256 == pytest.approx(packed.per_row.examples, rel=0.1)
 
 
+def test_rows_filled_a_few_at_a_time_hold_the_same_examples(parts, monkeypatch):
+    def window(chunk_tokens):
+        monkeypatch.setattr(pipeline, "_CHUNK_TOKENS", chunk_tokens)
+        rows = Pipeline(parts, TOKENIZER, RECIPE, 8, [0]).window(0)
+        counts = {"input_ids": unmasked(rows), "masked": rows["masked_weights"].sum(1)}
+        return {name: array for name, array in rows.items() if "masked" not in name} | counts
+
+    np.testing.assert_equal(window(7 * 64), window(1 << 20))
+
+
 def test_weights_set_each_sources_share(tmp_path):
     for word, count in (("ban", 4000), ("bel", 1000)):
         (tmp_path / word).write_text((f"{word} {word} {word} {word}\n" * 10 + "\n") * count)
