@@ -25,9 +25,9 @@ ROTARY = [*PAPER, "--config.model.rotary=True"]  # Table 5's objectives, off the
 NO_NSP = [*ROTARY, "--config.next_sentence=False", "--config.data.examples=documents"]
 RECIPES = {
     "paper": (PAPER, (5e-4, 1e-3, 2e-3)),
-    "rotary": (ROTARY, (1e-3, 2e-3, 4e-3)),
-    "rotary-no-nsp": (NO_NSP, (1e-3, 2e-3, 4e-3)),
-    "rotary-left-to-right": ([*NO_NSP, "--config.model.causal=True"], (1e-3, 2e-3, 4e-3)),
+    "rotary": (ROTARY, (5e-4, 1e-3, 2e-3)),
+    "rotary-no-nsp": (NO_NSP, (5e-4, 1e-3, 2e-3)),
+    "rotary-left-to-right": ([*NO_NSP, "--config.model.causal=True"], (5e-4, 1e-3, 2e-3)),
     "modern-adamw": ([*MODERN, "--config.optimizer.name=adamw"], (2.5e-3, 5e-3, 1e-2)),
     "modern": (MODERN, (2.5e-3, 5e-3, 1e-2)),
 }
