@@ -181,9 +181,12 @@ def evaluation_rows(parts: Parts, tokenizer: Tokenizer, training: RowRecipe, len
 
 
 def in_order(
-    build: Callable[[int], Rows], count: int, shapes: dict[str, tuple[int, type]], ahead: int, threads: int = 2
+    build: Callable[[int], Rows], count: int, shapes: dict[str, tuple[int, type]], ahead: int, threads: int = 1
 ) -> Iterator[Rows]:
-    """build(0), build(1), ... from tf.data's threads, `ahead` of the reader. With 0 it is a plain loop."""
+    """build(0), build(1), ... from tf.data's threads, `ahead` of the reader. With 0 it is a plain loop.
+
+    More threads help only a `build` that waits for files. One that computes loses time passing the GIL around.
+    """
     if not ahead:
         return map(build, range(count))
     tf = tensorflow()
