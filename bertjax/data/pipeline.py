@@ -27,9 +27,7 @@ from bertjax.text.tokenizer import Tokenizer
 EVAL_LENGTH = 128
 
 _WINDOW_TOKENS, _BLOCK_TOKENS = 1 << 18, 1 << 24
-_CHUNK_TOKENS = (
-    1 << 15
-)  # Filled and masked at a time. Larger working arrays spend their time in page faults.
+_CHUNK_TOKENS = 1 << 15  # Filled and masked at a time. Larger working arrays spend their time in page faults.
 _ROWS_PER_LANE, _MOST_LANES = 8, 256
 _PILOT_WINDOWS = 3
 _NEXT_SENTENCE = ("cls_positions", "next_sentence_labels", "next_sentence_weights")
