@@ -9,6 +9,7 @@ from bertjax.data.examples import Example
 from bertjax.text.tokenizer import Tokenizer
 
 Rows = dict[str, np.ndarray]
+ROW = 6  # The column of what `place` returns that holds each example's row.
 
 
 def examples_per_row(length: int) -> int:

@@ -102,7 +102,7 @@ class Pipeline:
         rng = random.Random(repr([*self._seed, index]))
         text, placed = self._place(index, rng)
         generator = np.random.default_rng(rng.getrandbits(64))
-        placed[:, 6] = generator.permutation(self._window_rows)[placed[:, 6]]
+        placed[:, packing.ROW] = generator.permutation(self._window_rows)[placed[:, packing.ROW]]
         return _finish(text, placed, self._window_rows, self._recipe, self._tokenizer, generator)
 
     def batches(self, start: int, stop: int, rows: np.ndarray, parallel: bool = True) -> Iterator[Rows]:
@@ -151,7 +151,7 @@ class Pipeline:
             text, parts = self._text(window)
             read_tokens, read_parts = read_tokens + len(text.tokens), read_parts + parts
             placed.append(self._place(window, random.Random(window))[1])
-        _, a_length, _, b_length, is_random, used = np.concatenate(placed).T[:6]
+        _, a_length, _, b_length, is_random, used = np.concatenate(placed).T[: packing.ROW]
         rows, training_parts = _PILOT_WINDOWS * self._window_rows, sum(self._parts.training_counts)
         parts_used = used.sum() / read_tokens * read_parts
         # A window always reads enough for its random spans to come from elsewhere.
@@ -172,7 +172,7 @@ def evaluation_rows(parts: Parts, tokenizer: Tokenizer, training: RowRecipe, len
     placed = packing.place(_one_pass(text, recipe, rng), most, length, recipe.per_row)
     if not len(placed):
         raise UserError("The corpus is too small to hold text out for evaluation. Add text, or set data.held_out=0.")
-    rows = _finish(text, placed, placed[:, 6].max() + 1, recipe, tokenizer, np.random.default_rng(0))
+    rows = _finish(text, placed, placed[:, packing.ROW].max() + 1, recipe, tokenizer, np.random.default_rng(0))
     if training.examples != "pairs":  # Such a model has never seen the second token type.
         rows["token_type_ids"][:] = 0
     return rows
@@ -217,8 +217,8 @@ def _finish(
     result: Rows = {name: np.empty((count, width), dtype) for name, (width, dtype) in recipe.shapes().items()}
     size = max(_CHUNK_TOKENS // recipe.length, 1)
     for first in range(0, count, size):
-        chunk = placed[placed[:, 6] // size == first // size]
-        chunk[:, 6] -= first
+        chunk = placed[placed[:, packing.ROW] // size == first // size]
+        chunk[:, packing.ROW] -= first
         rows = packing.assemble(text.tokens, chunk, min(size, count - first), recipe.length, recipe.per_row, tokenizer)
         rows = masking.mask(rows, recipe.masking, tokenizer, generator) if recipe.masking else masking.next_tokens(rows)
         for name, array in result.items():

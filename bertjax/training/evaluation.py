@@ -27,6 +27,7 @@ def evaluate(
         batch = {name: array[start : start + batch_size] for name, array in rows.items()}
         batch = {name: np.pad(array, [(0, batch_size - len(array)), (0, 0)]) for name, array in batch.items()}
         results.append(_sums(loss, mesh, params, sharding.put_whole(batch, sharding.batch_sharding(mesh))))
+        jax.block_until_ready(results[-2:-1])  # One batch ahead keeps the devices busy; each further one holds memory.
     totals: Any = jax.tree.map(lambda *values: math.fsum(values), *jax.device_get(results))
     return means(totals)
 
