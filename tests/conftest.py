@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 # Before JAX or TensorFlow loads, and inherited by every command that a test starts.
@@ -8,6 +9,8 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Compiling is most of the te
     _cache = tempfile.TemporaryDirectory(prefix="bertjax-tests-")
     os.environ.update(JAX_COMPILATION_CACHE_DIR=_cache.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2")
 os.environ.pop("BERTJAX_WORKDIR", None)
+# A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from pathlib import Path  # noqa: E402
 
