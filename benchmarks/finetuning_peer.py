@@ -1,6 +1,6 @@
 """`bertjax finetune` as transformers' examples do it, with dynamic padding and fused AdamW, for comparison.
 
-It takes the same flags. Only the config, the file readers and the scorers are bertjax's, and JAX is never imported.
+It takes the same flags. Only the config, the allocator setting, the file readers and the scorers are bertjax's.
 """
 
 import itertools
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 
-from bertjax import cli
+from bertjax import allocator, cli
 from bertjax.config import load
 from bertjax.tasks import base, metrics, sources, splits
 
@@ -168,6 +168,7 @@ def main() -> None:
     cli.add_workdir(parser)
     flags, overrides = cli.parse(parser, None)
     config, workdir = load(flags.config, overrides), pathlib.Path(cli.workdir(flags))
+    allocator.keep_freed_memory()  # As `finetune` does.
     torch.manual_seed(config.seed)
     data = splits.read(config.task.kind, base.pick(sources.Data, config.data))
     tokenizer = transformers.BertTokenizerFast.from_pretrained(config.init)

@@ -59,8 +59,8 @@ def serve(pipe: Connection, library: str, clock: Callable[[], float], *arguments
     """A contender's process: builds it, then answers calls of its methods."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bertjax").setLevel(logging.INFO)
+    allocator.keep_freed_memory()  # As `train` does; and the peers get what we give ourselves.
     if library == "bertjax":
-        allocator.keep_freed_memory()  # As `train` does.
         from step_bertjax import Contender
     else:
         from step_peer import Contender  # type: ignore[assignment]
