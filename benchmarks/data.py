@@ -14,12 +14,14 @@ import time
 import numpy as np
 import transformers
 
-from bertjax import files
-from bertjax.data import corpus, store, wordpiece
-from bertjax.data.masking import Masking
-from bertjax.data.parts import Parts
-from bertjax.data.pipeline import Pipeline, RowRecipe
+from bertjax.data.corpus import sources as corpus
+from bertjax.data.corpus import store
+from bertjax.data.sampling.masking import Masking
+from bertjax.data.sampling.parts import Parts
+from bertjax.data.sampling.pipeline import Pipeline, RowRecipe
 from bertjax.interop import loader
+from bertjax.system import files
+from bertjax.text.wordpiece import graph as wordpiece
 
 
 def timed(work):

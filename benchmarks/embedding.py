@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import bertjax
-from bertjax import files
+from bertjax.system import files
 from bertjax.text import sentences
 
 Embed = Callable[[list[str]], np.ndarray]

@@ -23,11 +23,15 @@ import time
 import jax
 import numpy as np
 
-from bertjax import allocator, cli, config, files, preparation, pretraining, recipe
-from bertjax.data import store
+from bertjax import config
+from bertjax.data.corpus import store
 from bertjax.model import parameters
-from bertjax.tasks import masked_lm
-from bertjax.training import attention_choice, hardware, metrics, sharding, step
+from bertjax.model.config import Execution
+from bertjax.objectives import masked_lm
+from bertjax.pretraining import preparation, recipe
+from bertjax.pretraining import run as pretraining
+from bertjax.system import allocator, cli, files
+from bertjax.training import attention_choice, metrics, sharding, step
 
 
 def train(settings, workdir: pathlib.Path) -> list[dict]:
@@ -44,7 +48,7 @@ def overhead(load, folder: pathlib.Path, steps: int, rounds: int = 3) -> None:
     (pipeline,) = preparation.open_pipelines(settings, inputs, prints, tokenizer, plan, files.path(folder))[1]
     mesh = sharding.make_mesh(sharding.mesh_shape(settings.mesh, jax.device_count(), inputs.model))
     batch = sharding.put_local_rows(next(pipeline.batches(0, 1, np.arange(phase.batch_size), parallel=False)), mesh)
-    execution = hardware.execution(jax.default_backend(), settings.precision, settings.remat)
+    execution = Execution.on(jax.default_backend(), settings.precision, settings.remat)
     params = parameters.initialize(parameters.pretraining_shapes(inputs.model, settings.next_sentence), inputs.model, 0)
 
     ratios, bare_step = [], None

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 import transformers
 
-from bertjax import allocator, cli
 from bertjax.config import load
-from bertjax.tasks import base, metrics, sources, splits
+from bertjax.data.labelled import sources
+from bertjax.system import allocator, cli
+from bertjax.tasks import base, metrics, splits
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EVAL_BATCH = 64

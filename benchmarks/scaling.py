@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 
-from bertjax.data import corpus
+from bertjax.data.corpus import sources as corpus
 
 BERTJAX = [sys.executable, "-m", "bertjax"]
 SHAPES = ("many files", "one file", "one file, no blank line")

@@ -20,10 +20,10 @@ from typing import Any
 
 import numpy as np
 
-from bertjax import allocator
-from bertjax.data import examples, masking, packing
+from bertjax.data.sampling import examples, masking, packing
 from bertjax.model.config import ModelConfig
-from bertjax.text.tokenizer import SPECIAL_TOKENS, Normalizer, Tokenizer
+from bertjax.system import allocator
+from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 MODELS = {"mini": (4, 256), "base": (12, 768), "large": (24, 1024)}  # Layers, and hidden size.
 PEERS = ("stock", "eager", "compiled")
@@ -39,7 +39,7 @@ def make_rows(config: ModelConfig, length: int, pack: bool) -> packing.Rows:
     tokens = rng.integers(len(SPECIAL_TOKENS), config.vocab_size, starts[-1], np.int32)
     documents = list(zip((ends - per_document).tolist(), ends.tolist(), strict=True))
     text = examples.Documents(tokens, starts.tolist(), documents, list(range(len(documents))))
-    tokenizer = Tokenizer((*SPECIAL_TOKENS, *map(str, range(len(SPECIAL_TOKENS), config.vocab_size))), Normalizer())
+    tokenizer = WordPiece((*SPECIAL_TOKENS, *map(str, range(len(SPECIAL_TOKENS), config.vocab_size))), Normalizer())
     per_row = packing.examples_per_row(length)
     placed = packing.place(examples.pairs(text, length, 0.1, random.Random(0)), POOL, length, per_row if pack else 1)
     rows = packing.assemble(tokens, placed, POOL, length, per_row, tokenizer)

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bertjax import files
 from bertjax.model import axes, parameters
-from bertjax.model.config import ModelConfig
-from bertjax.tasks import masked_lm
-from bertjax.training import attention_choice, hardware, sharding, step
+from bertjax.model.config import Execution, ModelConfig
+from bertjax.objectives import masked_lm
+from bertjax.system import files, hardware
+from bertjax.training import attention_choice, sharding, step
 from bertjax.training.optimizer import Optimizer
 
 # An operation belongs to the first part whose pattern matches its name stack. A fusion has that of its last operation.
@@ -36,7 +36,7 @@ class Contender:
     def __init__(self, config: ModelConfig, rows: dict[str, np.ndarray], attention: str):
         self.device = jax.local_devices()[0]
         self.mesh = mesh = sharding.make_mesh(dict.fromkeys(axes.MESH_AXES, 1), [self.device])
-        execution = hardware.execution(self.device.platform)
+        execution = Execution.on(self.device.platform)
         with tempfile.TemporaryDirectory() as folder:
             record = files.path(folder) / "attention.json"
             attention = attention_choice.choose(attention, config, execution, mesh, *rows["input_ids"].shape, record)

@@ -13,9 +13,9 @@ import pathlib
 import subprocess
 import sys
 
-from bertjax import files
 from bertjax.errors import EXIT_RETRY
 from bertjax.reporting import charts
+from bertjax.system import files
 from bertjax.training import metrics
 
 BUDGET = ["--config.steps=1000", "--config.eval_every=250", "--config.phases.0.share=19", "--config.phases.1.share=1"]

@@ -10,13 +10,13 @@ import dataclasses
 import re
 import time
 
-from bertjax import files
-from bertjax.data.masking import Masking
-from bertjax.data.pipeline import RowRecipe
-from bertjax.model.config import ModelConfig
+from bertjax.data.sampling.masking import Masking
+from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.model.config import Execution, ModelConfig
 from bertjax.planning import compiling, slices
-from bertjax.recipe import Phase
-from bertjax.training import hardware, sharding
+from bertjax.pretraining.recipe import Phase
+from bertjax.system import files
+from bertjax.training import sharding
 from bertjax.training.optimizer import Optimizer, Schedule
 
 VARIANTS = ("plain", "no-dropout", "kernel")
@@ -55,7 +55,7 @@ def main() -> None:
             start = time.process_time()
             phase = Phase(1, 0, 1, rows, 1e-4, Schedule(0.0), recipe, still if variant == "no-dropout" else large)
             attention = "tpu" if variant == "kernel" else "plain"
-            execution = dataclasses.replace(hardware.execution("tpu"), attention=attention)
+            execution = dataclasses.replace(Execution.on("tpu"), attention=attention)
             compiled = compiling.lower(phase, Optimizer(), execution, mesh, 1).compile()
             program = compiled.as_text()
             if flags.keep:

@@ -1,22 +1,22 @@
 """BERT in JAX. `bertjax.load(MODEL)` returns a model with its tokenizer."""
 
-import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bertjax.errors import UserError
-    from bertjax.inference import Model, load
+    from bertjax.inference.model import Model, load
     from bertjax.model.config import ModelConfig
-    from bertjax.text.tokenizer import Tokenizer
+    from bertjax.text.wordpiece.tokenizer import WordPiece as Tokenizer
 
 __all__ = ["Model", "ModelConfig", "Tokenizer", "UserError", "load"]
 
 _HOMES = {
-    "Model": "inference",
-    "ModelConfig": "model.config",
-    "Tokenizer": "text.tokenizer",
-    "UserError": "errors",
-    "load": "inference",
+    "Model": "bertjax.inference.model:Model",
+    "ModelConfig": "bertjax.model.config:ModelConfig",
+    "Tokenizer": "bertjax.text.wordpiece.tokenizer:WordPiece",
+    "UserError": "bertjax.errors:UserError",
+    "load": "bertjax.inference.model:load",
 }
 
 
@@ -24,4 +24,4 @@ def __getattr__(name: str) -> Any:
     """Imports on first use, since every command and worker process imports this package."""
     if name not in _HOMES:
         raise AttributeError(f"module 'bertjax' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"bertjax.{_HOMES[name]}"), name)
+    return pkgutil.resolve_name(_HOMES[name])

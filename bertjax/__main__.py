@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from bertjax import cli
+from bertjax.system import cli
 
 COMMANDS = {
     "train": "pre-train a model from text; running it again resumes",

@@ -5,8 +5,8 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from bertjax import cli
 from bertjax.interop import loader, publish
+from bertjax.system import cli
 
 log = logging.getLogger("bertjax.convert")
 

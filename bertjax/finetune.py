@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from bertjax import allocator, cli, cluster, config
+from bertjax import config
 from bertjax.errors import UserError
+from bertjax.system import allocator, cli, cluster
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{flags.config} is a pre-training config. Use one such as configs/finetune/classify.py.")
     allocator.keep_freed_memory()
 
-    from bertjax import sweeps
+    from bertjax.finetuning import sweeps
 
     cluster.run(flags, lambda: sweeps.run(resolved, cli.workdir(flags)))
 

@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from bertjax import cli, config
+from bertjax import config
+from bertjax.system import cli
 
 
 def main(argv: Sequence[str] | None = None) -> None:

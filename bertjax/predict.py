@@ -11,11 +11,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bertjax import cli, files, inference, records
 from bertjax.errors import UserError
+from bertjax.inference import model as inference
+from bertjax.inference import records
 from bertjax.interop import loader
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
+from bertjax.system import cli, files
 
 log = logging.getLogger("bertjax.predict")
 

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from bertjax import cli, cluster, config
+from bertjax import config
+from bertjax.system import cli, cluster
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -13,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = cli.parse(parser, argv)
     settings = config.load(flags.config, overrides)
 
-    from bertjax import preparation  # After the quick checks, since JAX takes seconds to load.
+    from bertjax.pretraining import preparation  # After the quick checks, since JAX takes seconds to load.
 
     cluster.run(flags, lambda: preparation.prepare(settings, cli.workdir(flags)))
 

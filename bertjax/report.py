@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from bertjax import cli
 from bertjax.errors import UserError
+from bertjax.system import cli
 
 
 def main(argv: Sequence[str] | None = None) -> None:

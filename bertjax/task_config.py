@@ -7,9 +7,9 @@ from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
 from bertjax.config import common_defaults
+from bertjax.data.labelled.sources import Data
 from bertjax.model.head_config import Head
 from bertjax.tasks.base import Settings
-from bertjax.tasks.sources import Data
 
 
 def defaults(kind: str = "classification", metric: str = "", glue: str = "", **data: Any) -> ConfigDict:

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-from bertjax import allocator, cli, cluster, config
+from bertjax import config
+from bertjax.system import allocator, cli, cluster
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -14,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = config.load(flags.config, overrides)
     allocator.keep_freed_memory()
 
-    from bertjax import pretraining  # After the quick checks, since JAX takes seconds to load.
+    from bertjax.pretraining import run as pretraining  # After the quick checks, since JAX takes seconds to load.
 
     cluster.run(flags, lambda: pretraining.pretrain(settings, cli.workdir(flags)))
 

@@ -5,11 +5,12 @@ import logging
 import sys
 from collections.abc import Iterable, Sequence
 
-from bertjax import cli, files
 from bertjax.errors import UserError
-from bertjax.interop import growth, loader, publish, tokenizer_files
-from bertjax.text import learner
-from bertjax.text.tokenizer import Normalizer, Tokenizer
+from bertjax.interop import growth, loader, publish
+from bertjax.system import cli, files
+from bertjax.text.wordpiece import learner
+from bertjax.text.wordpiece import storage as tokenizer_files
+from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 _ACCENT_SAMPLE = 2000  # Texts looked at.
 
@@ -45,7 +46,7 @@ def _learn(flags: argparse.Namespace) -> None:
     texts = list(_texts(flags))
     if normalizer.strip_accents:
         _warn_of_lost_accents(texts)
-    tokenizer = Tokenizer(learner.learn(texts, flags.size, normalizer), normalizer)
+    tokenizer = WordPiece(learner.learn(texts, flags.size, normalizer), normalizer)
     tokenizer_files.write(tokenizer, files.path(flags.output))
     log.info(
         "Wrote %d pieces to %s, with lowercase=%s and strip_accents=%s.",
@@ -88,7 +89,7 @@ def _extend(flags: argparse.Namespace) -> None:
 
 
 def _texts(flags: argparse.Namespace) -> Iterable[str]:
-    from bertjax.data import corpus
+    from bertjax.data.corpus import sources as corpus
 
     return corpus.sample_text(flags.corpus, flags.encoding, flags.text_key)
 

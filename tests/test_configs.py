@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import support
 
-from bertjax import config, preparation, recipe
+from bertjax import config
 from bertjax.errors import UserError
 from bertjax.interop import huggingface, loader
 from bertjax.model import parameters
 from bertjax.model.config import Execution
-from bertjax.tasks import masked_lm
+from bertjax.objectives import masked_lm
+from bertjax.pretraining import preparation, recipe
 
 ROOT = pathlib.Path(__file__).parents[1]
 SHIPPED = sorted(str(file.relative_to(ROOT)) for file in ROOT.glob("configs/**/*.py") if "finetune" not in file.parts)

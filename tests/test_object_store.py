@@ -13,9 +13,9 @@ import pytest
 import support
 from etils.epath import backend, gpath
 
-from bertjax import files
 from bertjax.errors import UserError
-from bertjax.training import lock, workdir
+from bertjax.system import files, lock
+from bertjax.training import workdir
 
 BUCKET = "gs://stand-in"
 

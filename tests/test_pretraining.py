@@ -8,9 +8,10 @@ import pytest
 import support
 from support import metrics, run_train
 
-from bertjax import cli, vocab
-from bertjax.data.framework import tensorflow
+from bertjax import vocab
 from bertjax.interop import loader
+from bertjax.system import cli
+from bertjax.system.framework import tensorflow
 from bertjax.training import step
 
 
@@ -228,11 +229,11 @@ def test_continuing_bert_tiny_on_books_lowers_their_held_out_loss(shared, tmp_pa
 
 @pytest.mark.slow
 def test_the_released_base_scores_well_on_our_held_out_pairs(shared, tmp_path):
-    from bertjax.data import pipeline
-    from bertjax.data.masking import Masking
+    from bertjax.data.sampling import pipeline
+    from bertjax.data.sampling.masking import Masking
     from bertjax.model import parameters
     from bertjax.model.config import Execution
-    from bertjax.tasks import masked_lm
+    from bertjax.objectives import masked_lm
     from bertjax.training import evaluation, sharding
 
     # All that a run would hold out: on 200 pairs, the accuracy's standard error is as large as its margin.

@@ -2,7 +2,8 @@ import html.parser
 import json
 import shutil
 
-from bertjax import cli, report
+from bertjax import report
+from bertjax.system import cli
 
 
 class Page(html.parser.HTMLParser):

@@ -8,7 +8,7 @@ from bertjax.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class SavedTask:
     """What a fine-tuned model's head does."""
 
     kind: str  # "classification" (a regression if it has one label), "span", "choice" or "tagging".
@@ -35,5 +35,5 @@ class Bundle:
     # Float32 NumPy arrays named as in `model.parameters`, with no vocabulary padding, and only the heads that the
     # source had. Empty when the weights were not asked for.
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
-    task: Task | None = None
+    task: SavedTask | None = None
     embedding: Embedding | None = None

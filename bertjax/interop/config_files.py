@@ -8,10 +8,10 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from bertjax import files
 from bertjax.errors import UserError
-from bertjax.interop.bundle import Bundle, Task
+from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model.config import ModelConfig
+from bertjax.system import files
 
 FORMAT_VERSION = 1
 NATIVE = "bertjax"  # The model_type of what no transformers class can express, and our key in a config.
@@ -84,7 +84,7 @@ def model_problem(bundle: Bundle) -> str | None:
     return None
 
 
-def head_of(task: Task) -> str:
+def head_of(task: SavedTask) -> str:
     return "span" if task.kind == "span" else "classifier"
 
 
@@ -142,7 +142,7 @@ def from_huggingface(fields: Fields, source: object) -> ModelConfig:
     return _config(values, fields, source)
 
 
-def task_from_huggingface(fields: Fields, source: object) -> Task | None:
+def task_from_huggingface(fields: Fields, source: object) -> SavedTask | None:
     stored = stored_task(fields)
     if model_type(fields) == NATIVE:
         return stored
@@ -150,7 +150,7 @@ def task_from_huggingface(fields: Fields, source: object) -> Task | None:
     kind = next((kind for kind, ending in _TASK_CLASSES.items() if classes[0].endswith(ending)), None)
     if kind is None:
         return None
-    task = stored if stored and stored.kind == kind else Task(kind)
+    task = stored if stored and stored.kind == kind else SavedTask(kind)
     if kind in ("classification", "tagging"):
         # transformers leaves its default labels out of the file.
         names = fields.get("id2label") or {index: f"LABEL_{index}" for index in range(fields.get("num_labels", 2))}
@@ -176,9 +176,9 @@ def from_original(fields: Fields, source: object) -> ModelConfig:
     return _config({"type_vocab_size": 16} | values, fields, source)  # The original's default.
 
 
-def stored_task(fields: Fields) -> Task | None:
+def stored_task(fields: Fields) -> SavedTask | None:
     task = fields.get(NATIVE, {}).get("task")
-    return task and Task(task["kind"], tuple(task["labels"]), task["settings"])
+    return task and SavedTask(task["kind"], tuple(task["labels"]), task["settings"])
 
 
 def _class_name(bundle: Bundle) -> str:
@@ -269,5 +269,5 @@ def _remainder(bundle: Bundle, said: ModelConfig) -> Fields:
     return {NATIVE: {"format_version": FORMAT_VERSION, "model": model} | _task_entry(bundle.task)}
 
 
-def _task_entry(task: Task | None) -> Fields:
+def _task_entry(task: SavedTask | None) -> Fields:
     return {"task": dataclasses.asdict(task)} if task else {}

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from bertjax import files
 from bertjax.errors import UserError
 from bertjax.interop.bundle import Embedding
+from bertjax.system import files
 
 MODULES, LIMITS, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 PATTERNS = (MODULES, LIMITS, PROMPTS, "*Pooling/config.json")

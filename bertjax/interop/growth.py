@@ -7,19 +7,19 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bertjax import files
 from bertjax.errors import UserError
 from bertjax.interop import tensors
 from bertjax.interop.bundle import Bundle
-from bertjax.text import learner, vocabulary
-from bertjax.text.tokenizer import MAX_WORD_CHARACTERS, Tokenizer
+from bertjax.system import files
+from bertjax.text.wordpiece import learner, vocabulary
+from bertjax.text.wordpiece.tokenizer import MAX_WORD_CHARACTERS, WordPiece
 
 _UNUSED = re.compile(r"\[unused\d+\]")
 
 log = logging.getLogger(__name__)
 
 
-def read_words(file: files.PathLike, tokenizer: Tokenizer, encoding: str = "utf-8") -> list[str]:
+def read_words(file: files.PathLike, tokenizer: WordPiece, encoding: str = "utf-8") -> list[str]:
     """The words of a list, one a line, as the tokenizer normalises them, without those that it has already."""
     words: dict[str, None] = {}
     for number, line in files.read_lines(file, encoding):
@@ -37,7 +37,7 @@ def read_words(file: files.PathLike, tokenizer: Tokenizer, encoding: str = "utf-
     return [word for word in words if word not in tokenizer.ids]
 
 
-def mine_words(texts: Iterable[str], tokenizer: Tokenizer) -> list[str]:
+def mine_words(texts: Iterable[str], tokenizer: WordPiece) -> list[str]:
     """Words seen at least twice that are not one token, with those that would save the most tokens first."""
     # An unknown word saves no token but gains a meaning, which is counted as one.
     savings = {
@@ -48,7 +48,7 @@ def mine_words(texts: Iterable[str], tokenizer: Tokenizer) -> list[str]:
     return sorted(savings, key=lambda word: (-savings[word], word))
 
 
-def unused_ids(tokenizer: Tokenizer) -> list[int]:
+def unused_ids(tokenizer: WordPiece) -> list[int]:
     return [index for index, piece in enumerate(tokenizer.pieces) if _UNUSED.fullmatch(piece)]
 
 
@@ -71,6 +71,6 @@ def extend(bundle: Bundle, words: Sequence[str], slots: Sequence[int] = ()) -> B
     return dataclasses.replace(
         bundle,
         config=dataclasses.replace(bundle.config, vocab_size=size),
-        tokenizer=Tokenizer(by_id.values(), old.normalizer),
+        tokenizer=WordPiece(by_id.values(), old.normalizer),
         params=tensors.unflatten(flat),
     )

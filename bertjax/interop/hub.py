@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from bertjax import files
 from bertjax.errors import UserError
+from bertjax.system import files
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (".txt", ".json", ".ckpt", ".index", ".safetensors")

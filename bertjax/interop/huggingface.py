@@ -10,12 +10,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from bertjax import files
 from bertjax.errors import UserError
-from bertjax.interop import config_files, embedding_files, names, tensors, tokenizer_files
-from bertjax.interop.bundle import Bundle, Task
+from bertjax.interop import config_files, embedding_files, names, tensors
+from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.interop.config_files import architecture_problem
 from bertjax.model.config import ModelConfig
+from bertjax.system import files
+from bertjax.text.wordpiece import storage as tokenizer_files
 
 __all__ = ["CONFIG", "WEIGHT_PATTERNS", "architecture_problem", "has_weights", "read_config", "read_params", "save"]
 
@@ -58,13 +59,13 @@ def has_weights(folder: files.Path) -> bool:
     return (folder / WEIGHTS).exists() or (folder / SHARD_INDEX).exists()
 
 
-def read_config(folder: files.Path, source: object) -> tuple[ModelConfig, Task | None]:
+def read_config(folder: files.Path, source: object) -> tuple[ModelConfig, SavedTask | None]:
     """`source` is what messages call the model."""
     fields = config_files.read(folder / CONFIG)
     return config_files.from_huggingface(fields, source), config_files.task_from_huggingface(fields, source)
 
 
-def read_params(folder: files.Path, config: ModelConfig, task: Task | None, source: object) -> dict[str, Any]:
+def read_params(folder: files.Path, config: ModelConfig, task: SavedTask | None, source: object) -> dict[str, Any]:
     fields = config_files.read(folder / CONFIG)
     kind = config_files.model_type(fields)
     heads = {"classifier", "span"} - ({config_files.head_of(task)} if task else set())
@@ -92,7 +93,7 @@ def read_params(folder: files.Path, config: ModelConfig, task: Task | None, sour
         return tensors.unflatten(flat | {name: read_stored(name).astype(np.float32) for name in others})
 
 
-def _table(kind: str, config: ModelConfig, task: Task | None) -> Iterator[names.Tensor]:
+def _table(kind: str, config: ModelConfig, task: SavedTask | None) -> Iterator[names.Tensor]:
     if kind == "modernbert":
         return names.modernbert(config, span=task is not None and task.kind == "span")
     return names.bert(config) if kind == "bert" else names.native(config)

@@ -5,12 +5,13 @@ import logging
 import os
 from typing import Any
 
-from bertjax import files
 from bertjax.errors import UserError
-from bertjax.interop import config_files, embedding_files, hub, huggingface, tensors, tf1, tokenizer_files
+from bertjax.interop import config_files, embedding_files, hub, huggingface, tensors, tf1
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
+from bertjax.system import files
 from bertjax.text.tokenizer import Tokenizer
+from bertjax.text.wordpiece import storage as tokenizer_files
 
 log = logging.getLogger(__name__)
 

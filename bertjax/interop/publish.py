@@ -5,10 +5,10 @@ import tempfile
 
 import numpy as np
 
-from bertjax import files
 from bertjax.errors import UserError
 from bertjax.interop import huggingface, loader, tensors, tf1
 from bertjax.interop.bundle import Bundle
+from bertjax.system import files
 
 FORMATS = {"huggingface": huggingface, "tf1": tf1}
 

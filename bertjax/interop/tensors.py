@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from bertjax import files
 from bertjax.errors import UserError, some
 from bertjax.interop.names import Shape, Tensor
+from bertjax.system import files
 
 _LISTED = 8
 

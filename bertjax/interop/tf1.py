@@ -5,11 +5,12 @@ import re
 import tempfile
 from typing import Any
 
-from bertjax import files
 from bertjax.errors import UserError
-from bertjax.interop import config_files, names, tensors, tokenizer_files
-from bertjax.interop.bundle import Bundle, Task
+from bertjax.interop import config_files, names, tensors
+from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model.config import ModelConfig
+from bertjax.system import files
+from bertjax.text.wordpiece import storage as tokenizer_files
 
 CONFIG, CHECKPOINT = "bert_config.json", "bert_model.ckpt"
 
@@ -41,7 +42,9 @@ def beside(prefix: files.Path, name: str) -> files.Path:
     raise UserError(f"{prefix} needs its {name}, in {folder} or {folder.parent}. Copy it from the model it began as.")
 
 
-def read_params(prefix: files.Path, config: ModelConfig, task: Task | None) -> tuple[dict[str, Any], Task | None]:
+def read_params(
+    prefix: files.Path, config: ModelConfig, task: SavedTask | None
+) -> tuple[dict[str, Any], SavedTask | None]:
     """The parameters, and the task. The original stores no label names, so a classifier's labels are numbered."""
     index = prefix.with_name(f"{prefix.name}.index")
     data = [file for file in _list(prefix.parent) if file.name.startswith(f"{prefix.name}.data-")]
@@ -65,9 +68,9 @@ def read_params(prefix: files.Path, config: ModelConfig, task: Task | None) -> t
             raise UserError(f"{prefix} cannot be read; it may be truncated or damaged ({error}).") from error
     params = tensors.unflatten(flat)
     if task is None and "span" in params:
-        task = Task("span")
+        task = SavedTask("span")
     elif task is None and labels:
-        task = Task("classification", tuple(map(str, range(labels))))
+        task = SavedTask("classification", tuple(map(str, range(labels))))
     return params, task
 
 

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bertjax.model import dropout, fused_attention
+from bertjax.model import dropout
+from bertjax.model.kernels import fused_attention
 from bertjax.model.layers import costly
 from bertjax.model.pattern import HIDDEN_SCORE, Pattern
 
 # Imported on first use, so that a JAX release without one of Pallas's backends loses only that kernel.
-KERNELS = {"tpu": "bertjax.model.tpu_attention", "gpu": "bertjax.model.gpu_attention"}
+KERNELS = {"tpu": "bertjax.model.kernels.tpu_attention", "gpu": "bertjax.model.kernels.gpu_attention"}
 
 _QUERY_BLOCK = 1024
 

@@ -90,3 +90,11 @@ class Execution:
     attention: str = "plain"
     remat: bool = False
     scan: bool = False  # Compile one layer and loop over it.
+
+    @classmethod
+    def on(cls, platform: str, precision: str = "auto", remat: bool = False) -> "Execution":
+        """The defaults for "cpu", "gpu" or "tpu"."""
+        if precision == "auto":
+            precision = "float32" if platform == "cpu" else "bfloat16"
+        # A scan copies all that it stores for the backward pass. Only the TPU's compiler is slow enough to need one.
+        return cls(dtype=precision, remat=remat, scan=platform == "tpu")

@@ -84,7 +84,7 @@ class Norm(nn.Module):
         """The norm of `residual` plus `update` after dropout, all [rows, length, hidden] of `dtype`."""
         rate, epsilon = self.config.hidden_dropout_prob, self.config.layer_norm_eps
         if kernels == "gpu":
-            fused = importlib.import_module("bertjax.model.gpu_norm").of_sum
+            fused = importlib.import_module("bertjax.model.kernels.gpu_norm").of_sum
             return fused(residual, update, codes, self.scale, self.bias, rate, epsilon)
         return self(costly(residual + (update if codes is None else dropout.drop(update, *codes, rate))))
 

@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 
 from bertjax.model import parameters
 from bertjax.model.config import Execution
-from bertjax.recipe import Phase
-from bertjax.tasks import masked_lm
+from bertjax.objectives import masked_lm
+from bertjax.pretraining.recipe import Phase
 from bertjax.training import interruptions, sharding, step
 from bertjax.training.optimizer import Optimizer
 

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 
 from bertjax.model.config import Execution
-from bertjax.planning import memory
 from bertjax.planning.slices import Slice
-from bertjax.recipe import Phase
-from bertjax.training import sharding
+from bertjax.pretraining.recipe import Phase
+from bertjax.training import memory, sharding
 
 
 @dataclasses.dataclass(frozen=True)

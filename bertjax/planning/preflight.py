@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 from ml_collections import ConfigDict
 
-from bertjax import files, preparation
-from bertjax import recipe as recipes
-from bertjax.data import corpus
+from bertjax.data.corpus import sources as corpus
 from bertjax.errors import UserError
 from bertjax.interop import hub, huggingface, loader
 from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.planning import compiling, costs, memory, slices
-from bertjax.training import attention_choice, hardware, sharding
+from bertjax.planning import compiling, costs, slices
+from bertjax.pretraining import preparation
+from bertjax.pretraining import recipe as recipes
+from bertjax.system import files
+from bertjax.training import attention_choice, memory, sharding
 
 _GIB = 2**30
 _TOO_MUCH_TRAFFIC = 0.5  # Of the time that a step's arithmetic takes.
@@ -43,7 +44,7 @@ def plan(
         raise UserError(f"--mfu={mfu} is a share of the chips' peak, above 0 and up to 1.")
     tpu, model = slices.describe(tpu_name), _model(config)
     recipe = recipes.from_config(config, model)
-    execution = hardware.execution("tpu", config.precision, config.remat)
+    execution = Execution.on("tpu", config.precision, config.remat)
     try:
         mesh, found = _costs(config, recipe, execution, tpu, mfu)
     except UserError as error:

@@ -7,9 +7,9 @@ import os
 import re
 from typing import Any
 
-from bertjax import cluster
 from bertjax.errors import UserError
-from bertjax.training.hardware import CHIPS, Chip
+from bertjax.system import cluster
+from bertjax.system.hardware import CHIPS, Chip
 
 
 @dataclasses.dataclass(frozen=True)

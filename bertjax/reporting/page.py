@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
-from bertjax import files
 from bertjax.errors import UserError
 from bertjax.interop import loader
 from bertjax.reporting import charts, probes
+from bertjax.system import files
 from bertjax.training import metrics
 
 _TITLES = {

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from bertjax.data.labelled.sources import Data, Source
 from bertjax.errors import UserError
-from bertjax.tasks.sources import Data, Source
 from bertjax.text.tokenizer import Tokenizer
 
 MIN_LENGTH = 8

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bertjax.data.labelled import tables
+from bertjax.data.labelled.sources import Data, Source, names
 from bertjax.errors import UserError
-from bertjax.tasks import base, tables
+from bertjax.tasks import base
 from bertjax.tasks.base import Item, Model, Prediction, Setup, Tokens
-from bertjax.tasks.sources import Data, Source, names
 
 
 class Example(NamedTuple):

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.data.task_datasets import ClassLabel
+from bertjax.data.labelled import tables
+from bertjax.data.labelled.sources import Data, Source, names
+from bertjax.data.labelled.task_datasets import ClassLabel
 from bertjax.errors import UserError, some
-from bertjax.tasks import base, metrics, tables
+from bertjax.tasks import base, metrics
 from bertjax.tasks.base import Item, Model, Prediction, Setup, Tokens
-from bertjax.tasks.sources import Data, Source, names
 
 SCORE = "score"  # As the only entry of `data.labels`, this asks for a regression.
 MAX_CLASSES = 10_000

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.model.task_heads import TaskModel
-from bertjax.tasks.masked_lm import cross_entropy
+from bertjax.objectives.masked_lm import cross_entropy
 from bertjax.training.step import Loss, Sums
 
 

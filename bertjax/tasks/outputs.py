@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from bertjax import files
+from bertjax.system import files
 from bertjax.tasks import span
 from bertjax.tasks.base import Prediction
 

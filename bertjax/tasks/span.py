@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bertjax.data.labelled import squad
+from bertjax.data.labelled.sources import Data
+from bertjax.data.labelled.squad import Question
 from bertjax.errors import UserError, some
-from bertjax.tasks import base, metrics, squad
+from bertjax.tasks import base, metrics
 from bertjax.tasks.base import Item, Model, Prediction, Setup, Tokens
-from bertjax.tasks.sources import Data
-from bertjax.tasks.squad import Question
 from bertjax.text.tokenizer import Span
 
 NO_ANSWER: Span = (0, 0)

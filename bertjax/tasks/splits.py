@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from bertjax.data.labelled import sources
 from bertjax.errors import UserError
-from bertjax.tasks import choice, classification, sources, span, tagging
+from bertjax.tasks import choice, classification, span, tagging
 from bertjax.tasks.base import Task
 
 TASKS: dict[str, Task] = {"classification": classification, "span": span, "choice": choice, "tagging": tagging}

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bertjax.data.labelled import conll
+from bertjax.data.labelled.conll import Sentence
+from bertjax.data.labelled.sources import Data, names
 from bertjax.errors import UserError, some
-from bertjax.tasks import base, conll, metrics
+from bertjax.tasks import base, metrics
 from bertjax.tasks.base import Item, Model, Prediction, Setup, Tokens
-from bertjax.tasks.conll import Sentence
-from bertjax.tasks.sources import Data, names
 from bertjax.text.tokenizer import Span, Tokenizer
 
 read = conll.read

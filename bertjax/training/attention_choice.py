@@ -12,10 +12,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from bertjax import files
 from bertjax.errors import UserError
 from bertjax.model import attention, axes, dropout, layers
 from bertjax.model.config import Execution, ModelConfig
+from bertjax.system import files
 from bertjax.training import sharding
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from bertjax import files, hosts
 from bertjax.errors import UserError
 from bertjax.model.parameters import Params
+from bertjax.system import files, hosts
 from bertjax.training.step import State, all_params
 
 FORMAT_VERSION = 1

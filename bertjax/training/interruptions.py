@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bertjax import hosts
 from bertjax.errors import EXIT_RETRY
+from bertjax.system import hosts
 from bertjax.training import sharding
 
 log = logging.getLogger(__name__)

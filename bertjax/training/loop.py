@@ -13,12 +13,11 @@ from typing import Any, NoReturn
 import jax
 from jax.sharding import Mesh
 
-from bertjax import hosts
 from bertjax.errors import Retry, UserError
-from bertjax.model.config import ModelConfig
+from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
-from bertjax.training import hardware
+from bertjax.system import hardware, hosts
 from bertjax.training.checkpoints import Checkpoints
 from bertjax.training.interruptions import Interruptions, Request
 from bertjax.training.metrics import MetricsLog
@@ -41,7 +40,7 @@ class Work:
 
 
 @dataclasses.dataclass(frozen=True)
-class Phase:
+class Stage:
     stop: int  # The number of steps done when it ends.
     begin: Callable[[int], Work]  # Called with the number of steps done, if the phase has any left.
     cost: float = 1.0  # Of one step, relative to other phases; for the time left.
@@ -53,7 +52,7 @@ class Job:
     mesh: Mesh
     shapes: Params
     initial_params: Callable[[], Params]  # NumPy, with the padded vocabulary. Not called on a resume.
-    phases: Sequence[Phase]
+    phases: Sequence[Stage]
     learning_rate: Callable[[int], float]  # Of the step with this index, from 0.
     frozen: tuple[str, ...] = ()
     evaluate_at_start: bool = False
@@ -65,7 +64,7 @@ def run(job: Job, workdir: Workdir, config: Any) -> Params:
     `config` gives the seed and the keys that say how often things happen. A preempted run raises `Retry`.
     """
     checkpoints = Checkpoints(workdir.checkpoints, config.keep_checkpoints, config.keep_every)
-    peak_flops = hardware.peak_flops(job.mesh, config.precision)
+    peak_flops = hardware.peak_flops(job.mesh, Execution.on(job.mesh.local_devices[0].platform, config.precision).dtype)
     with jax.set_mesh(job.mesh):
         restored = checkpoints.restore(state_shapes(job.shapes, job.mesh, job.frozen))
         step, state = restored or (0, new_state(job.initial_params(), job.mesh, job.frozen))
@@ -105,7 +104,7 @@ class _Loop:
         self.interruptions = Interruptions(self.job.mesh, self.config.checkpoint_minutes, self.config.hang_minutes)
         self._unread: collections.deque[_Queued] = collections.deque()
 
-    def run_phase(self, number: int, phase: Phase) -> None:
+    def run_phase(self, number: int, phase: Stage) -> None:
         config, work = self.config, phase.begin(self.step)
         if self.step == 0 and self.job.evaluate_at_start:
             self._evaluate(work, number)

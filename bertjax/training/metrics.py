@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from bertjax import files, hosts
+from bertjax.system import files, hosts
 
 _UPLOAD_SECONDS = 60
 

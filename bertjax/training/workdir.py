@@ -12,9 +12,8 @@ from typing import Any
 
 import jax
 
-from bertjax import files, hosts
 from bertjax.errors import UserError
-from bertjax.training import lock
+from bertjax.system import files, hosts, lock
 
 FORMAT_VERSION = 1
 

@@ -9,9 +9,10 @@ import pyarrow.parquet
 import pytest
 import support
 
-from bertjax import files
-from bertjax.data import corpus, layouts
+from bertjax.data.corpus import layouts
+from bertjax.data.corpus import sources as corpus
 from bertjax.errors import UserError
+from bertjax.system import files
 
 DOCUMENTS = support.documents(30)
 CLEAN = support.as_lines(DOCUMENTS)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import PIECES, TOKENIZER
 
-from bertjax.data import examples, masking, packing
-from bertjax.data.shuffling import shuffled
+from bertjax.data.sampling import examples, masking, packing
+from bertjax.data.sampling.shuffling import shuffled
 
 
 def make_text(count, seed=0):

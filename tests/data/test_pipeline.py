@@ -6,10 +6,10 @@ import pytest
 import support
 from support import TOKENIZER
 
-from bertjax.data import pipeline
-from bertjax.data.masking import Masking
-from bertjax.data.parts import Parts
-from bertjax.data.pipeline import Pipeline, RowRecipe
+from bertjax.data.sampling import pipeline
+from bertjax.data.sampling.masking import Masking
+from bertjax.data.sampling.parts import Parts
+from bertjax.data.sampling.pipeline import Pipeline, RowRecipe
 
 RECIPE = RowRecipe(64, Masking())
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from bertjax.data import corpus
-from bertjax.data.framework import tensorflow
-from bertjax.data.records import Records
+from bertjax.data.corpus import sources as corpus
+from bertjax.data.sampling.tfrecords import Records
 from bertjax.errors import UserError
-from bertjax.files import path
+from bertjax.system.files import path
+from bertjax.system.framework import tensorflow
 
 
 def write(file, numbers, predictions=2):

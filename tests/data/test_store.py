@@ -5,12 +5,13 @@ import pytest
 import support
 from support import TOKENIZER, open_streams
 
-from bertjax import hosts
-from bertjax.data import corpus, store, tokenizing
-from bertjax.data.framework import tensorflow
+from bertjax.data.corpus import sources as corpus
+from bertjax.data.corpus import store, tokenizing
 from bertjax.errors import UserError
-from bertjax.files import path
-from bertjax.text.tokenizer import Normalizer, Tokenizer
+from bertjax.system import hosts
+from bertjax.system.files import path
+from bertjax.system.framework import tensorflow
+from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 DOCUMENTS = support.documents(40)
 SENTENCE, DOCUMENT = 65534, 65535
@@ -89,7 +90,7 @@ def test_a_truncated_shard_is_named_and_then_rebuilt(text, tmp_path):
 
 def test_a_store_from_another_vocabulary_or_corpus_is_never_used(text, tmp_path):
     open_streams(text, tmp_path / "store")
-    other = Tokenizer([*support.PIECES[:9], *reversed(support.WORDS)], Normalizer())
+    other = WordPiece([*support.PIECES[:9], *reversed(support.WORDS)], Normalizer())
     assert contents(open_streams(text, tmp_path / "store", other)[0]) != EXPECTED
     text.write_text(text.read_text().replace("ban", "bel"))
     assert contents(open_streams(text, tmp_path / "store")[0]) != EXPECTED

@@ -3,12 +3,13 @@ import json
 import numpy as np
 import pytest
 
-from bertjax import cli, finetune
+from bertjax import finetune
 from bertjax.interop import huggingface
 from bertjax.interop.bundle import Bundle
 from bertjax.model import parameters
 from bertjax.model.config import ModelConfig
-from bertjax.text.tokenizer import SPECIAL_TOKENS, Normalizer, Tokenizer
+from bertjax.system import cli
+from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 FILLER = ["the", "cat", "sat", "on", "mats"]
 PIECES = [*SPECIAL_TOKENS, "the", "cat", "sat", "on", "mat", "##s", "good", "bad", "ann", "lee", "who", "?"]
@@ -26,7 +27,7 @@ def models(tmp_path_factory):
     for name, fields in VARIANTS.items():
         config = ModelConfig(len(PIECES), 32, 1, 2, 64, max_position_embeddings=64, initializer_range=0.1, **fields)
         params = parameters.initialize(parameters.pretraining_shapes(config, name == "bert"), config, 0)
-        bundle = Bundle(config, Tokenizer(PIECES, Normalizer()), parameters.resize_vocabulary(params, len(PIECES)))
+        bundle = Bundle(config, WordPiece(PIECES, Normalizer()), parameters.resize_vocabulary(params, len(PIECES)))
         huggingface.save(bundle, folder / name)
     return folder
 

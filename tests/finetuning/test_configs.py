@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from bertjax import cli, files, finetune
+from bertjax import finetune
+from bertjax.system import cli, files
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import cli, finetune, predict
+from bertjax import finetune, predict
 from bertjax.interop import loader, tensors
+from bertjax.system import cli
 
 slow = pytest.mark.slow
 METRICS = {"classify": "accuracy", "stsb": "pearson", "squad2": "f1", "swag": "accuracy", "conll": "f1"}

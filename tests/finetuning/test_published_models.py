@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax.tasks import conll, metrics, squad
-from bertjax.tasks.sources import Data, Source
+from bertjax.data.labelled import conll, squad
+from bertjax.data.labelled.sources import Data, Source
+from bertjax.tasks import metrics
 
 pytestmark = pytest.mark.slow
 

@@ -6,11 +6,11 @@ import string
 import numpy as np
 import pytest
 
-from bertjax import cli
 from bertjax.interop import huggingface, names, tensors
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
-from bertjax.text.tokenizer import Normalizer, Tokenizer
+from bertjax.system import cli
+from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 PIECES = (
     *("[PAD]", "[unused0]", "[unused1]", "[unused2]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),
@@ -36,7 +36,7 @@ def make():
             for name, shape in names.shapes(config, len(task.labels) if task and task.labels else 1).items()
             if name.partition("/")[0] in ("encoder", *heads)
         }
-        return Bundle(config, Tokenizer(PIECES, Normalizer(False, False)), tensors.unflatten(flat), task)
+        return Bundle(config, WordPiece(PIECES, Normalizer(False, False)), tensors.unflatten(flat), task)
 
     return make
 

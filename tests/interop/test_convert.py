@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import convert, files
+from bertjax import convert
 from bertjax.errors import UserError
 from bertjax.interop import huggingface, loader, tensors, tf1
-from bertjax.interop.bundle import Task
+from bertjax.interop.bundle import SavedTask
 from bertjax.model.encoder import Encoder
+from bertjax.system import files
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def test_the_originals_tensors_survive_both_conversions_and_its_optimizer_is_ign
 
 
 def test_gelu_form_epsilon_casing_and_labels_survive_tf1(make, assert_same, tmp_path, command):
-    task = Task("classification", ("no", "yes", "maybe"), {"max_length": 20})
+    task = SavedTask("classification", ("no", "yes", "maybe"), {"max_length": 20})
     bundle = make(("pooler", "classifier"), task, hidden_act="gelu_erf", layer_norm_eps=1e-5)
     huggingface.save(bundle, tmp_path / "source")
     code, _, log = command(convert, tmp_path / "source", tmp_path / "tf", "--to", "tf1")
@@ -70,8 +71,8 @@ def test_gelu_form_epsilon_casing_and_labels_survive_tf1(make, assert_same, tmp_
 @pytest.mark.parametrize(
     ("head", "name", "task"),
     [
-        ("classifier", "output_weights", Task("classification", ("0", "1", "2"))),
-        ("span", "cls/squad/output_weights", Task("span")),
+        ("classifier", "output_weights", SavedTask("classification", ("0", "1", "2"))),
+        ("span", "cls/squad/output_weights", SavedTask("span")),
     ],
 )
 def test_the_originals_task_heads_are_recognised(make, assert_same, tmp_path, head, name, task):

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from bertjax import files
 from bertjax.errors import UserError
 from bertjax.interop import hub, huggingface, loader, names, tensors
-from bertjax.interop.bundle import Embedding, Task
+from bertjax.interop.bundle import Embedding, SavedTask
 from bertjax.model import parameters
+from bertjax.system import files
 
 WORDS = "bert.embeddings.word_embeddings.weight"
 QUERY = "bert.encoder.layer.1.attention.self.query.weight"
@@ -41,10 +41,13 @@ def test_the_table_of_shapes_agrees_with_the_model(make, modern):
         {"modern": True, "global_every": 5},
         {"modern": True, "causal": True},
         {"rotary": True},
-        {"heads": ("pooler", "classifier"), "task": Task("classification", tuple("abcdefghijkl"), {"max_length": 9})},
-        {"heads": ("pooler", "classifier"), "task": Task("choice")},
-        {"heads": ("transform", "span"), "task": Task("span", settings={"allow_null": True}), "modern": True},
-        {"heads": ("span",), "task": Task("span"), "gated": True},
+        {
+            "heads": ("pooler", "classifier"),
+            "task": SavedTask("classification", tuple("abcdefghijkl"), {"max_length": 9}),
+        },
+        {"heads": ("pooler", "classifier"), "task": SavedTask("choice")},
+        {"heads": ("transform", "span"), "task": SavedTask("span", settings={"allow_null": True}), "modern": True},
+        {"heads": ("span",), "task": SavedTask("span"), "gated": True},
     ],
     ids=str,
 )
@@ -55,7 +58,7 @@ def test_a_saved_model_loads_back_identical(make, assert_same, tmp_path, argumen
 
 
 def test_parts_of_any_name_and_shape_and_embedding_settings_load_back(make, assert_same, tmp_path):
-    bundle = make(heads=(), task=Task("tagging", ("O", "B-X")))
+    bundle = make(heads=(), task=SavedTask("tagging", ("O", "B-X")))
     extra = {"bilstm": {"a": {"kernel": np.eye(3, 5, dtype="f")}}, "classifier": {"kernel": np.eye(5, 2, dtype="f")}}
     bundle = dataclasses.replace(bundle, params=bundle.params | extra, embedding=Embedding("cls", True, 20, True))
     huggingface.save(bundle, tmp_path)
@@ -138,7 +141,7 @@ def test_heads_that_would_be_misread_are_left_out_openly(make, folder, edit_json
     edit_json(folder / "config.json", tie_word_embeddings=False)
     assert "masked_lm" not in loader.load(folder).params and "not tied" in caplog.text
 
-    huggingface.save(make(("pooler", "classifier"), Task("classification", ("a", "b"))), folder)
+    huggingface.save(make(("pooler", "classifier"), SavedTask("classification", ("a", "b"))), folder)
     edit_json(folder / "config.json", problem_type="multi_label_classification")
     assert loader.load(folder).task is None and "not exclusive" in caplog.text
 

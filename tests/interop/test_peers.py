@@ -8,12 +8,12 @@ import pytest
 
 import bertjax
 from bertjax.interop import hub, huggingface, loader
-from bertjax.interop.bundle import Task
+from bertjax.interop.bundle import SavedTask
 from bertjax.model import parameters
 from bertjax.model.config import Execution
 from bertjax.model.heads import PreTraining
 from bertjax.model.task_heads import Head, TaskModel
-from bertjax.text.tokenizer import Normalizer, Tokenizer
+from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -179,7 +179,7 @@ def test_an_export_gives_the_same_logits_and_comes_back_from_transformers(make, 
 def test_task_heads_mean_the_same_in_transformers(make, assert_same, edit_json, tmp_path, kind, modern):
     pooling = "mean" if modern and kind == "classification" else "cls"
     labels = ("b", "c", "a") if kind in ("classification", "tagging") else ()
-    task = Task(kind, labels, {"pooling": "mean"} if pooling == "mean" else {})
+    task = SavedTask(kind, labels, {"pooling": "mean"} if pooling == "mean" else {})
     model = TaskModel(make(modern=modern, num_hidden_layers=1).config, kind, 3, Head(pooling=pooling))
     heads = (model.output_name, "transform" if modern else "pooler" * model.pools)
     bundle = make(heads, task, modern, num_hidden_layers=1)
@@ -202,8 +202,8 @@ def test_task_heads_mean_the_same_in_transformers(make, assert_same, edit_json, 
     "arguments",
     [
         {"rotary": True},
-        {"heads": ("classifier",), "task": Task("tagging", ("O",), {"features": "embeddings"})},
-        {"heads": ("pooler", "classifier"), "task": Task("choice", settings={"pooling": "last"}), "causal": True},
+        {"heads": ("classifier",), "task": SavedTask("tagging", ("O",), {"features": "embeddings"})},
+        {"heads": ("pooler", "classifier"), "task": SavedTask("choice", settings={"pooling": "last"}), "causal": True},
     ],
     ids=str,
 )
@@ -218,7 +218,7 @@ def test_transformers_refuses_what_it_would_misread(make, tmp_path, caplog, argu
 @pytest.mark.parametrize("settings", [(False, False, True), (True, False, False), (True, True, True)], ids=str)
 def test_case_accent_and_chinese_settings_reach_autotokenizer(make, tmp_path, settings, modern):
     bundle, text = make(modern=modern), "Hello Émile 中文 cats."
-    tokenizer = Tokenizer(bundle.tokenizer.pieces, Normalizer(*settings))
+    tokenizer = WordPiece(bundle.tokenizer.pieces, Normalizer(*settings))
     huggingface.save(dataclasses.replace(bundle, tokenizer=tokenizer, params={}), tmp_path)
     expected = [tokenizer.cls_id, *tokenizer.encode(text).ids, tokenizer.sep_id]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids == expected

@@ -11,8 +11,9 @@ import pytest
 from hypothesis import strategies as st
 
 import bertjax
-from bertjax import batching, predict
+from bertjax import predict
 from bertjax.errors import UserError
+from bertjax.inference import batching
 from bertjax.interop import huggingface
 from bertjax.interop.bundle import Embedding
 from bertjax.text.tokenizer import Encoding

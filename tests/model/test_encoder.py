@@ -12,7 +12,7 @@ from bertjax.model import dropout, inspection, parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
 from bertjax.model.heads import PreTraining
-from bertjax.tasks import masked_lm
+from bertjax.objectives import masked_lm
 from bertjax.training.step import means
 
 SMALL = ModelConfig(len(support.PIECES), 16, 2, 2, 32, initializer_range=0.2)

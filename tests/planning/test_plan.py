@@ -5,9 +5,12 @@ import re
 import pytest
 import support
 
-from bertjax import cli, plan, preparation, recipe
+from bertjax import plan
+from bertjax.model.config import Execution
 from bertjax.planning import compiling, slices
-from bertjax.training import hardware, sharding
+from bertjax.pretraining import preparation, recipe
+from bertjax.system import cli
+from bertjax.training import sharding
 
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs libtpu: make install-tpu")
 
@@ -69,7 +72,7 @@ def test_a_multi_host_step_moves_only_weights_and_scalars_between_chips():
     mesh = sharding.make_mesh({"data": 16, "fsdp": 1, "model": 1}, slices.describe("v5e-16").devices())
     assert len({device.process_index for device in mesh.devices.flat}) == 4
     moved = compiling.collectives(
-        compiling.lower(found.phases[0], found.optimizer, hardware.execution("tpu"), mesh, 1).compile()
+        compiling.lower(found.phases[0], found.optimizer, Execution.on("tpu"), mesh, 1).compile()
     )
     largest_weight = 1024 * 128 * 4  # The embedding table. An activation of the whole batch is 16 times that or more.
     # The compiler overlaps a weight's gradient with its sum by passing shards of it round a ring.

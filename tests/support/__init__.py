@@ -11,18 +11,21 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from bertjax import cli, config, prepare, train
-from bertjax.data import corpus, masking, packing, store
-from bertjax.data.parts import Parts
-from bertjax.files import path
+from bertjax import config, prepare, train
+from bertjax.data.corpus import sources as corpus
+from bertjax.data.corpus import store
+from bertjax.data.sampling import masking, packing
+from bertjax.data.sampling.parts import Parts
 from bertjax.interop import names, tensors
-from bertjax.text.tokenizer import SPECIAL_TOKENS, Normalizer, Tokenizer
+from bertjax.system import cli
+from bertjax.system.files import path
+from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 HERE = pathlib.Path(__file__).parent
 MICRO = str(HERE / "micro.py")
 WORDS = [first + second for first in "bdgklmnp" for second in ("an", "el", "ir", "ot", "us")]
 PIECES = [*SPECIAL_TOKENS, ".", ",", "##s", "##ing", *WORDS]
-TOKENIZER = Tokenizer(PIECES, Normalizer())
+TOKENIZER = WordPiece(PIECES, Normalizer())
 TIMINGS = ("tokens_per_second", "mfu", "input_wait")
 
 

@@ -9,7 +9,8 @@ import time
 
 os.environ["XLA_FLAGS"] = os.environ["XLA_FLAGS"].replace("device_count=4", "device_count=1")
 
-from bertjax import cli, train  # noqa: E402
+from bertjax import train  # noqa: E402
+from bertjax.system import cli  # noqa: E402
 from bertjax.training import checkpoints, loop  # noqa: E402
 
 kind, _, at = sys.argv[1].partition(":")

@@ -5,9 +5,10 @@ import pytest
 import scipy.stats
 import sklearn.metrics
 
-from bertjax import files
-from bertjax.tasks import conll, metrics, squad
-from bertjax.tasks.sources import Data, Source
+from bertjax.data.labelled import conll, squad
+from bertjax.data.labelled.sources import Data, Source
+from bertjax.system import files
+from bertjax.tasks import metrics
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ import logging
 import pytest
 
 from bertjax import config
+from bertjax.data.labelled import conll, sources, squad
+from bertjax.data.labelled.sources import Data, Source
 from bertjax.errors import UserError
-from bertjax.tasks import base, choice, classification, conll, metrics, sources, splits, squad
-from bertjax.tasks.sources import Data, Source
+from bertjax.tasks import base, choice, classification, metrics, splits
 
 ROWS = [('He said "no"; she, too', "yes"), ("Émile\nagain", "no"), ('"Quoted"', "yes"), ("=1+1", "no")]
 

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bertjax.data.labelled.conll import Sentence
+from bertjax.data.labelled.squad import Answer, Question
 from bertjax.errors import UserError
 from bertjax.tasks import base, classification, span, tagging
 from bertjax.tasks.base import Model, Settings, Setup
-from bertjax.tasks.conll import Sentence
-from bertjax.tasks.squad import Answer, Question
-from bertjax.text.tokenizer import SPECIAL_TOKENS, Normalizer, Tokenizer
+from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
-TOKENIZER = Tokenizer([*SPECIAL_TOKENS, *"abcxyz.?", "##a", "##b"], Normalizer())
+TOKENIZER = WordPiece([*SPECIAL_TOKENS, *"abcxyz.?", "##a", "##b"], Normalizer())
 WORDS = st.sampled_from(["a", "Ab", "báa", "c.", "\U0001f600", "\u200b", "中", "a" * 20])
 FILLER = st.lists(st.tuples(WORDS, st.sampled_from([" ", "  ", "\u00a0", "\n"])).map("".join), max_size=30).map("".join)
 LENGTHS = st.integers(base.MIN_LENGTH, 40)

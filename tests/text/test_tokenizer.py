@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.data import wordpiece
 from bertjax.interop import loader
-from bertjax.text.tokenizer import SPECIAL_TOKENS, Normalizer, Tokenizer
+from bertjax.text.wordpiece import graph as wordpiece
+from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 LETTERS = string.ascii_letters + "éñσςΣİかぎきमें中文한😀"
 AWKWARD = " \t\n\u00a0\u2028\u3000\x00\x0b\x85\u200b\ufeff\ufffd\u0301\u0308.,#[]「」"
@@ -26,7 +26,7 @@ def in_graph(encode, strings):
 
 @pytest.fixture(scope="module", params=SETTINGS, ids=str)
 def both(request):
-    tokenizer = Tokenizer(PIECES, request.param)
+    tokenizer = WordPiece(PIECES, request.param)
     return tokenizer, wordpiece.make_encoder(tokenizer)
 
 
@@ -61,7 +61,7 @@ def test_words_are_unknown_only_above_200_characters(both):
 
 @given(texts, st.sampled_from(SETTINGS))
 def test_offsets_are_in_order_and_point_at_their_pieces(text, normalizer):
-    tokenizer = Tokenizer(PIECES, normalizer)
+    tokenizer = WordPiece(PIECES, normalizer)
     ids, offsets = tokenizer.encode(text)
     assert offsets == sorted(offsets)
     for piece, (start, end) in zip(tokenizer.tokens(ids), offsets, strict=True):
@@ -70,4 +70,4 @@ def test_offsets_are_in_order_and_point_at_their_pieces(text, normalizer):
 
 
 def test_a_stripped_accent_stays_inside_its_letters_span():
-    assert Tokenizer(PIECES, Normalizer()).encode(" e\u0301a, 中").offsets == [(1, 3), (3, 4), (4, 5), (6, 7)]
+    assert WordPiece(PIECES, Normalizer()).encode(" e\u0301a, 中").offsets == [(1, 3), (3, 4), (4, 5), (6, 7)]

@@ -4,8 +4,8 @@ import pytest
 import support
 
 from bertjax.errors import UserError
-from bertjax.text import learner, vocabulary
-from bertjax.text.tokenizer import SPECIAL_TOKENS, Normalizer, Tokenizer
+from bertjax.text.wordpiece import learner, vocabulary
+from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def test_an_id_is_always_the_line_number(tmp_path, warnings, start, ending, last
     assert vocabulary.read(tmp_path / "vocab.txt") == pieces
     assert "blank at line 2, 3" in warnings.text
     assert "line 1 (again at 5)" in warnings.text
-    tokenizer = Tokenizer(pieces, Normalizer())
+    tokenizer = WordPiece(pieces, Normalizer())
     assert (tokenizer.encode("b a").ids, tokenizer.pad_id) == ([3, 4], 5)
 
 
@@ -52,7 +52,7 @@ def test_a_vocabulary_past_the_limit_is_refused(tmp_path, monkeypatch):
 def test_a_learned_vocabulary_has_the_size_asked_for_and_whole_words():
     texts = [sentence for document in support.documents() for sentence in document]
     pieces = learner.learn(texts, 400, Normalizer())
-    tokenizer = Tokenizer(pieces, Normalizer())
+    tokenizer = WordPiece(pieces, Normalizer())
     assert len(set(pieces)) == len(pieces) == 400
     assert tokenizer.tokens(tokenizer.encode("Ban dels").ids) == ["ban", "dels"]
     assert tokenizer.unk_id not in tokenizer.encode("Unseen words: 42!").ids
@@ -63,7 +63,7 @@ def test_a_learned_vocabulary_has_the_size_asked_for_and_whole_words():
 def test_without_accent_stripping_words_stay_distinct(pair):
     for strip in (False, True):
         normalizer = Normalizer(lowercase=True, strip_accents=strip)
-        tokenizer = Tokenizer(learner.learn(pair, 200, normalizer), normalizer)
+        tokenizer = WordPiece(learner.learn(pair, 200, normalizer), normalizer)
         assert (tokenizer.encode(pair[0]).ids == tokenizer.encode(pair[1]).ids) == strip
 
 
@@ -71,7 +71,7 @@ def test_without_accent_stripping_words_stay_distinct(pair):
 def test_a_vocabulary_learned_from_any_language_covers_it(shared, language):
     lines = (shared / f"data/multilingual/{language}.txt").read_text().splitlines()
     normalizer = Normalizer(lowercase=True, strip_accents=False)
-    tokenizer = Tokenizer(learner.learn(lines, 4000, normalizer), normalizer)
+    tokenizer = WordPiece(learner.learn(lines, 4000, normalizer), normalizer)
     words = learner.count_words(lines, normalizer)
     encoded = {word: tuple(piece for piece, _, _ in tokenizer.word_pieces(word)) for word in words}
     assert len(set(encoded.values())) == len(words)

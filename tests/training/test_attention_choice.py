@@ -5,10 +5,10 @@ import logging
 import jax
 import pytest
 
-from bertjax import files
 from bertjax.errors import UserError
 from bertjax.model import attention
 from bertjax.model.config import Execution, ModelConfig
+from bertjax.system import files
 from bertjax.training import attention_choice, sharding
 
 CONFIG = ModelConfig(hidden_size=32, num_attention_heads=2)

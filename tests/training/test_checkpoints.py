@@ -9,10 +9,10 @@ import pytest
 import support
 from support import metrics, run_train, weights
 
-from bertjax import cluster
 from bertjax.errors import EXIT_RETRY
-from bertjax.files import path
-from bertjax.training import lock, loop
+from bertjax.system import cluster, lock
+from bertjax.system.files import path
+from bertjax.training import loop
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import struct
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from bertjax import files
+from bertjax.system import files
 from bertjax.training import metrics
 
 

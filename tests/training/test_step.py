@@ -8,7 +8,7 @@ import support
 from bertjax.errors import UserError
 from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.tasks import masked_lm
+from bertjax.objectives import masked_lm
 from bertjax.training import sharding, step
 from bertjax.training.optimizer import Optimizer, Schedule
 

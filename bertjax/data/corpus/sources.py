@@ -1,0 +1,237 @@
+"""A corpus: its sources, the files or TFDS slices in each, their fingerprints, and a bounded sample."""
+
+import concurrent.futures
+import dataclasses
+import glob
+import hashlib
+import itertools
+import json
+import math
+import os
+import random
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+from bertjax.data.corpus import layouts, tfds_sets
+from bertjax.errors import UserError
+from bertjax.system import files
+
+BUILTIN = "builtin:pydoc"
+SAMPLE_CHARACTERS = 20_000_000
+
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "_success")
+_WILDCARD = re.compile(r"[*?\[]")
+_REHASH_BELOW = 1 << 26
+_TFDS_SLICE_BYTES = 1 << 26
+_LONGEST_STRIDE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    layout: str = "auto"
+    encoding: str = "utf-8"
+    text_key: str = "text"
+
+    def __post_init__(self) -> None:
+        if self.layout != "auto" and self.layout not in layouts.LAYOUTS:
+            raise UserError(f"data.layout={self.layout!r} is not one of auto, {', '.join(layouts.LAYOUTS)}.")
+
+
+class Item(Protocol):
+    """Something that is read from start to end."""
+
+    @property
+    def size(self) -> int:
+        """Bytes as stored."""
+
+    def layout(self) -> str: ...
+
+    def sentences(self, layout: str) -> Iterator[str]:
+        """Sentences, with `layouts.BREAK` between documents."""
+
+    def digest(self, known: dict[str, str]) -> str:
+        """Changes whenever the content does. `known` remembers the digests that are slow to compute."""
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    path: files.Path
+    size: int
+    reading: Reading
+
+    def layout(self) -> str:
+        return (
+            layouts.detect(self.path, self.reading.encoding) if self.reading.layout == "auto" else self.reading.layout
+        )
+
+    def sentences(self, layout: str) -> Iterator[str]:
+        return layouts.read(self.path, layout, self.reading.encoding, self.reading.text_key)
+
+    def digest(self, known: dict[str, str]) -> str:
+        if files.is_remote(self.path):
+            stamp = f"{self.path} {self.size} {self.path.stat().mtime}"
+        elif self.size >= _REHASH_BELOW:  # The change time, unlike the modification time, cannot be set back.
+            stamp = f"{self.path.resolve()} {self.size} {os.stat(self.path).st_ctime_ns}"
+        else:
+            return self._hash()
+        if stamp not in known:
+            known[stamp] = self._hash()
+        return known[stamp]
+
+    def _hash(self) -> str:
+        digest = hashlib.sha256(str(layouts.by_name(self.path) if self.reading.layout == "auto" else "").encode())
+        with self.path.open("rb") as stream:
+            while block := stream.read(1 << 23):
+                digest.update(block)
+        return digest.hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class TfdsSlice:
+    builder: Any
+    split: str
+    size: int
+    text_key: str
+
+    def layout(self) -> str:
+        return "tfds"
+
+    def sentences(self, layout: str) -> Iterator[str]:
+        records = tfds_sets.records(self.builder, self.split, [self.text_key])
+        return layouts.from_texts(record[self.text_key].decode() for record in records)
+
+    def digest(self, known: dict[str, str]) -> str:
+        info = self.builder.info
+        return f"{info.full_name} {self.split} {self.size} {info.splits[self.split].num_examples}"
+
+
+@dataclasses.dataclass(frozen=True)
+class PythonDocs:
+    """The language reference that ships with Python: about 400 kB of English that needs no download."""
+
+    size: int = 400_000
+
+    def layout(self) -> str:
+        return "builtin"
+
+    def sentences(self, layout: str) -> Iterator[str]:
+        from pydoc_data.topics import topics
+
+        # Indented blocks are code, and rules of * or = underline headings and draw tables.
+        paragraphs = [[p for p in topic.split("\n\n") if p[:1].isalpha()] for topic in topics.values()]
+        prose = [[" ".join(p.split()) for p in topic if not re.search(r"[*=+-]{4}", p)] for topic in paragraphs]
+        return layouts.from_texts("\n".join(topic) for topic in prose)
+
+    def digest(self, known: dict[str, str]) -> str:
+        return hashlib.sha256("\n".join(self.sentences("")).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    items: Sequence[Item]
+    reading: Reading
+
+    def fingerprint(self, known: dict[str, str]) -> str:
+        """Of the contents and how they are read; not of names, places or times, so that a corpus may move."""
+        with concurrent.futures.ThreadPoolExecutor(8) as threads:
+            digests = list(threads.map(lambda item: item.digest(known), self.items))
+        return hashlib.sha256(json.dumps([digests, dataclasses.astuple(self.reading)]).encode()).hexdigest()[:16]
+
+    def holds_records(self) -> bool:
+        if self.reading.layout != "auto":
+            return self.reading.layout == "tfrecord"
+        return any(isinstance(item, File) and layouts.by_name(item.path) == "tfrecord" for item in self.items)
+
+
+def names(corpus: str) -> list[str]:
+    if not files.is_remote(corpus) and os.path.exists(corpus):  # A name may hold a comma.
+        return [corpus]
+    return [name.strip() for name in corpus.split(",") if name.strip()]
+
+
+def required_names(corpus: str) -> list[str]:
+    if not names(corpus):
+        raise UserError("No corpus is set. Give --config.data.corpus= files, folders, globs or tfds:NAME, with commas.")
+    return names(corpus)
+
+
+def open_sources(corpus: str, reading: Reading) -> list[Source]:
+    """Lists every source, reading no text. One that is missing or empty is an error."""
+    sources = [Source(name, _items(name, reading), reading) for name in required_names(corpus)]
+    if len({source.holds_records() for source in sources}) > 1:
+        raise UserError(f"The corpus {corpus} mixes TFRecords with text. A run takes one or the other.")
+    return sources
+
+
+def text_size(item: Item) -> int:
+    """About how many characters an item holds."""
+    return item.size * (3 if isinstance(item, File) and item.path.suffix in (".gz", ".bz2", ".parquet") else 1)
+
+
+def sample(sources: Sequence[Source]) -> Iterator[str]:
+    """All the sentences of a small corpus; of a larger one, `SAMPLE_CHARACTERS` taken from across its files."""
+    items = [item for source in sources for item in source.items]
+    random.Random(0).shuffle(items)
+    sizes = [text_size(item) for item in items]
+    total, left = sum(sizes), SAMPLE_CHARACTERS
+    stride = min(math.ceil(total / SAMPLE_CHARACTERS), _LONGEST_STRIDE)
+    for item, size in zip(items, sizes, strict=True):
+        quota = left if stride == 1 else min(left, max(SAMPLE_CHARACTERS * size // total, 100_000))
+        for sentence in itertools.islice(filter(None, item.sentences(item.layout())), 0, None, stride):
+            yield sentence[:left]
+            left, quota = left - len(sentence), quota - len(sentence)
+            if quota <= 0:
+                break
+        if left <= 0:
+            return
+
+
+def sample_text(corpus: str, encoding: str = "utf-8", text_key: str = "text") -> Iterator[str]:
+    return sample(open_sources(corpus, Reading(encoding=encoding, text_key=text_key)))
+
+
+def _items(name: str, reading: Reading) -> Sequence[Item]:
+    if name == BUILTIN:
+        return [PythonDocs()]
+    if name.startswith("tfds:"):
+        builder = tfds_sets.open_builder(name)
+        tfds_sets.check_text_feature(builder, reading.text_key)
+        slices = tfds_sets.training_slices(builder, _TFDS_SLICE_BYTES)
+        return [TfdsSlice(builder, split, size, reading.text_key) for split, size in slices]
+    found = _matches(name)
+    if not found:
+        raise UserError(f"The corpus {name} does not exist{' or matches nothing' * bool(_WILDCARD.search(name))}.")
+    paths = sorted({file for path in found for file in _walk(path)}, key=str)
+    items = [File(path, size, reading) for path in paths if (size := path.stat().length)]
+    if not items:
+        raise UserError(f"The corpus {name} is empty: it has no text outside hidden files.")
+    return items
+
+
+def _matches(name: str) -> list[files.Path]:
+    path = files.path(name)
+    if not _WILDCARD.search(name) or (not files.is_remote(name) and path.exists()):
+        return [path] if path.exists() else []
+    if files.is_remote(name):
+        folder = name[: name.rindex("/", 0, _WILDCARD.search(name).start())]  # type: ignore[union-attr]
+        matches = list(files.path(folder).glob(name[len(folder) + 1 :]))
+    else:
+        matches = [files.path(match) for match in glob.glob(os.fspath(path), recursive=True)]
+    return [match for match in matches if not _is_hidden(match)]
+
+
+def _walk(path: files.Path, depth: int = 0) -> Iterator[files.Path]:
+    if not path.is_dir():
+        yield path
+    elif depth > 32:
+        raise UserError(f"{path} is over the limit of 32 folders deep. Does a link lead back to its own folder?")
+    else:
+        for child in path.iterdir():
+            if not _is_hidden(child):
+                yield from _walk(child, depth + 1)
+
+
+def _is_hidden(path: files.Path) -> bool:
+    return path.name.startswith((".", "~$")) or path.name.endswith("~") or path.name.lower() in _SYSTEM_FILES

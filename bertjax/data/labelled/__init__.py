@@ -1,0 +1,1 @@
+"""Readers of labelled files: tables, SQuAD and CoNLL."""

@@ -1,0 +1,1 @@
+"""From the token store to pre-training batches."""

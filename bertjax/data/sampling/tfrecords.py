@@ -1,0 +1,140 @@
+"""Batches from the original's pre-training TFRecords, which are already paired and masked.
+
+Each file is checked and indexed once, into the store. After that any batch is a few reads, so resuming skips nothing.
+"""
+
+import io
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from bertjax.data.corpus.sources import File, Source
+from bertjax.data.sampling import pipeline
+from bertjax.data.sampling.packing import Rows
+from bertjax.data.sampling.shuffling import shuffled
+from bertjax.errors import UserError
+from bertjax.system import files, hosts
+from bertjax.system.framework import tensorflow
+
+_BY_TOKEN = ("input_ids", "input_mask", "segment_ids")
+_BY_PREDICTION = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
+_HEADER_BYTES, _FOOTER_BYTES = 12, 4
+_RUN = 16  # Neighbouring records are shuffled as one, since the original has shuffled them already.
+
+log = logging.getLogger(__name__)
+
+
+class Records:
+    def __init__(self, sources: Sequence[Source]):
+        """Reads the first record alone, for the shapes."""
+        self._files = [item.path for source in sources for item in source.items if isinstance(item, File)]
+        tf = tensorflow()
+        try:
+            found = tf.train.Example.FromString(next(iter(tf.data.TFRecordDataset(str(self._files[0])))).numpy())
+        except Exception as error:  # TensorFlow's or protobuf's.
+            raise UserError(f"{self._files[0]} is not an uncompressed TFRecord file, or is damaged.") from error
+        features = found.features.feature
+        if missing := [name for name in (*_BY_TOKEN, *_BY_PREDICTION, "next_sentence_labels") if name not in features]:
+            raise UserError(f"{self._files[0]} holds no pre-training records: they lack {', '.join(missing)}.")
+        self.length, self.predictions = (
+            len(features[name].int64_list.value) for name in ("input_ids", "masked_lm_ids")
+        )
+
+    def index(self, folder: files.Path, vocab_size: int) -> None:
+        """Checks every record, each host taking some files, and loads where each record starts."""
+        indexes = [folder / f"{number:05}.npy" for number in range(len(self._files))]
+
+        def write_share() -> None:
+            for file, index in list(zip(self._files, indexes, strict=True))[hosts.index() :: hosts.count()]:
+                if not index.exists():
+                    np.save(content := io.BytesIO(), self._scan(file, vocab_size))
+                    files.write_bytes(index, content.getvalue())
+
+        hosts.each(write_share)
+        self._offsets = [np.load(files.local_copy(index), mmap_mode="r") for index in indexes]
+        self._firsts = np.cumsum([0, *(len(offsets) - 1 for offsets in self._offsets)])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def shapes(self, next_sentence: bool) -> dict[str, tuple[int, type]]:
+        shapes = pipeline.RowRecipe(self.length, None, pack=False, next_sentence=next_sentence).shapes()
+        return {name: (self.predictions if "masked" in name else width, kind) for name, (width, kind) in shapes.items()}
+
+    def batches(
+        self, start: int, stop: int, batch_size: int, rows: np.ndarray, seed: int | None, next_sentence: bool
+    ) -> Iterator[Rows]:
+        """The given rows of each step's global batch. Without a seed, step t takes the records from t x batch_size."""
+        shapes = self.shapes(next_sentence)
+
+        def build(step: int) -> Rows:
+            numbers = [self._record_at(int(position), seed) for position in (start + step) * batch_size + rows]
+            batch = self._as_rows(self._parse(list(self._read(numbers))))
+            return {name: batch[name].astype(kind) for name, (_, kind) in shapes.items()}
+
+        return pipeline.in_order(build, stop - start, shapes, ahead=16, threads=16)
+
+    def _record_at(self, position: int, seed: int | None) -> int:
+        epoch, number = divmod(position, len(self))
+        run, runs = number // _RUN, len(self) // _RUN
+        if seed is None or run == runs:
+            return number
+        return shuffled(epoch * runs + run, runs, [seed]) * _RUN + number % _RUN
+
+    def _read(self, numbers: list[int]) -> Iterator[bytes]:
+        owners = np.searchsorted(self._firsts, numbers, "right") - 1
+        for (owner, _), run in itertools.groupby(range(len(numbers)), lambda i: (owners[i], numbers[i] - i)):
+            places = list(run)
+            first, count = numbers[places[0]] - self._firsts[owner], len(places)
+            offsets = self._offsets[owner][first : first + count + 1]
+            with self._files[owner].open("rb") as stream:
+                stream.seek(int(offsets[0]))
+                content = stream.read(int(offsets[-1] - offsets[0]))
+            for begin, end in itertools.pairwise(offsets - offsets[0]):
+                yield content[begin + _HEADER_BYTES : end - _FOOTER_BYTES]
+
+    def _parse(self, serialized: Any) -> dict[str, np.ndarray]:
+        tf = tensorflow()
+        widths = dict.fromkeys(_BY_TOKEN, self.length) | dict.fromkeys(_BY_PREDICTION, self.predictions)
+        features = {
+            name: tf.io.FixedLenFeature([width], tf.float32 if name.endswith("weights") else tf.int64)
+            for name, width in (widths | {"next_sentence_labels": 1}).items()
+        }
+        return {name: value.numpy() for name, value in tf.io.parse_example(serialized, features).items()}
+
+    def _as_rows(self, parsed: dict[str, np.ndarray]) -> Rows:
+        labels = parsed["next_sentence_labels"]
+        return {name.replace("_lm_", "_"): value for name, value in parsed.items()} | {
+            "token_type_ids": parsed["segment_ids"],
+            "example_ids": parsed["input_mask"],
+            "position_ids": np.broadcast_to(np.arange(self.length), parsed["input_ids"].shape),
+            "cls_positions": np.zeros_like(labels),
+            "next_sentence_weights": np.ones_like(labels),
+        }
+
+    def _scan(self, file: files.Path, vocab_size: int) -> np.ndarray:
+        tf, sizes = tensorflow(), [np.zeros(1, np.int64)]
+        log.info("Checking %s.", file)
+        try:
+            for serialized in tf.data.TFRecordDataset(str(file), buffer_size=1 << 23).batch(4096):
+                parsed = self._parse(serialized)
+                if (largest := max(parsed["input_ids"].max(), parsed["masked_lm_ids"].max())) >= vocab_size:
+                    raise UserError(
+                        f"{file} has the id {largest}, but the vocabulary has {vocab_size} entries. Give the "
+                        "vocabulary that the records were made with."
+                    )
+                sizes.append(tf.strings.length(serialized).numpy().astype(np.int64) + _HEADER_BYTES + _FOOTER_BYTES)
+        except tf.errors.InvalidArgumentError as error:
+            raise UserError(
+                f"{file} has records that differ from the first of {self._files[0]}, which has length {self.length} "
+                f"and {self.predictions} predictions. Train on one shape at a time."
+            ) from error
+        except tf.errors.OpError as error:
+            raise UserError(f"{file} is truncated or damaged.") from error
+        offsets = np.cumsum(np.concatenate(sizes))
+        if offsets[-1] != file.stat().length:
+            raise UserError(f"{file} is truncated after {len(offsets) - 1} records.")
+        return offsets

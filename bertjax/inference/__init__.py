@@ -1,0 +1,1 @@
+"""What `predict` and `bertjax.load` do."""

@@ -1,0 +1,1 @@
+"""Pallas kernels for accelerators. Each has a plain counterpart that it must agree with."""

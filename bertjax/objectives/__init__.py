@@ -1,0 +1,1 @@
+"""What pre-training can minimise, one file each."""

@@ -1,0 +1,80 @@
+"""What each accelerator can do."""
+
+import dataclasses
+import functools
+import os
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """Figures for one JAX device, which is half a chip on TPU v2, v3 and 7x."""
+
+    flops: float  # Dense bfloat16, a second.
+    memory: float  # Bytes that a program may use.
+    bandwidth: float  # Bytes a second, to and from that memory.
+
+
+_V5E, _V5P, _V6E = (
+    Chip(197e12, 15.75 * _GIB, 819e9),
+    Chip(459e12, 95 * _GIB, 2765e9),
+    Chip(918e12, 31.25 * _GIB, 1638e9),
+)
+CHIPS = {
+    "TPU v2": Chip(23e12, 7.48 * _GIB, 358e9),
+    "TPU v3": Chip(61.5e12, 15.48 * _GIB, 450e9),
+    "TPU v4": Chip(275e12, 30.75 * _GIB, 1200e9),
+    "TPU v5 lite": _V5E,
+    "TPU v5e": _V5E,
+    "TPU v5": _V5P,
+    "TPU v5p": _V5P,
+    "TPU v6 lite": _V6E,
+    "TPU v6e": _V6E,
+    "TPU7x": Chip(1153.5e12, 94.75 * _GIB, 3690e9),
+    "NVIDIA A100-SXM4-40GB": Chip(312e12, 40e9, 1555e9),
+    "NVIDIA A100-SXM4-80GB": Chip(312e12, 80e9, 2039e9),
+    "NVIDIA H100 80GB HBM3": Chip(989e12, 80e9, 3350e9),
+    "NVIDIA H100 PCIe": Chip(756e12, 80e9, 2000e9),
+    "NVIDIA H200": Chip(989e12, 141e9, 4800e9),
+}
+
+
+def peak_flops(mesh: jax.sharding.Mesh, dtype: str) -> float:
+    """What MFU is a share of: the published peak, or for any other device its measured rate of matrix products."""
+    device = mesh.local_devices[0]
+    if device.device_kind in CHIPS:
+        return CHIPS[device.device_kind].flops * mesh.size
+    # A host's simulated CPU devices share its cores.
+    rate = measured_flops(device, dtype)
+    return rate * (jax.process_count() if device.platform == "cpu" else mesh.size)
+
+
+@functools.cache
+def measured_flops(device: Any, dtype: str) -> float:
+    """The best of a few square matrix products."""
+    size = 512 if device.platform == "cpu" else 4096
+    with jax.set_mesh(jax.sharding.Mesh([device], "one")):
+        matrix = jnp.full((size, size), 0.5, dtype)
+        seconds = []
+        for _ in range(20):
+            start = time.perf_counter()
+            jnp.matmul(matrix, matrix).block_until_ready()
+            seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def memory(device: Any) -> float:
+    """Bytes that this device may use. It is the same on every host of one kind, so they all plan alike."""
+    if device.platform == "cpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.7 / jax.local_device_count()
+    return (
+        CHIPS[device.device_kind].memory
+        if device.platform == "tpu" and device.device_kind in CHIPS
+        else device.memory_stats()["bytes_limit"]
+    )

@@ -1,0 +1,1 @@
+"""BERT's own tokenizer. Only this folder knows how its pieces are spelled."""
