@@ -8,6 +8,7 @@ from bertjax.system import files
 
 MODULES, LIMITS, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 PATTERNS = (MODULES, LIMITS, PROMPTS, "*Pooling/config.json")
+WRITTEN = (MODULES, LIMITS, "1_Pooling/config.json")
 
 _MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 

@@ -16,7 +16,7 @@ from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.interop.config_files import architecture_problem
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
-from bertjax.text.wordpiece import storage as tokenizer_files
+from bertjax.text import kinds
 
 __all__ = ["CONFIG", "WEIGHT_PATTERNS", "architecture_problem", "has_weights", "read_config", "read_params", "save"]
 
@@ -42,7 +42,7 @@ def save(bundle: Bundle, destination: files.PathLike) -> None:
     folder, config = files.path(destination), bundle.config
     fields = config_files.to_huggingface(bundle)
     (folder / CONFIG).unlink(missing_ok=True)
-    tokenizer_files.write(bundle.tokenizer, folder, config.max_position_embeddings, config.type_vocab_size > 1)
+    kinds.write(bundle.tokenizer, folder, config.max_position_embeddings, config.type_vocab_size > 1)
     if bundle.embedding and bundle.embedding.problem:
         log.warning("Leaving out the sentence-transformers settings, which have %s.", bundle.embedding.problem)
     elif bundle.embedding:
@@ -53,6 +53,14 @@ def save(bundle: Bundle, destination: files.PathLike) -> None:
         named, others = tensors.export(bundle.params, _table(fields["model_type"], config, bundle.task))
         files.write_bytes(folder / WEIGHTS, safetensors.numpy.save(named | others, metadata={"format": "pt"}))
     files.write_json(folder / CONFIG, fields)
+
+
+def is_complete(folder: files.Path) -> bool:
+    """Whether every file that `save` writes for a model with weights is there, and not empty."""
+    written = [CONFIG, WEIGHTS]
+    if any((folder / name).exists() for name in embedding_files.WRITTEN):
+        written += embedding_files.WRITTEN
+    return all(kinds.has_content(folder / name) for name in written) and kinds.is_complete(folder)
 
 
 def has_weights(folder: files.Path) -> bool:

@@ -3,15 +3,15 @@
 import dataclasses
 import logging
 import os
-from typing import Any
 
 from bertjax.errors import UserError
-from bertjax.interop import config_files, embedding_files, hub, huggingface, tensors, tf1
+from bertjax.interop import config_files, embedding_files, hub, huggingface, tf1, unfinished
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
+from bertjax.text import kinds
 from bertjax.text.tokenizer import Tokenizer
-from bertjax.text.wordpiece import storage as tokenizer_files
+from bertjax.text.tokenizer_kind import Casing
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def load(
             f"{model} is not a model, or not a complete one: it has no {huggingface.CONFIG}, no TF1 checkpoint, "
             "and neither the model/ nor the blueprint/ of a workdir."
         )
-    tokenizer = tokenizer_files.read(_vocabulary_file(place, model), lowercase, strip_accents)
+    tokenizer = kinds.read(_vocabulary_file(place, model), Casing(lowercase, strip_accents))
     _check_size(model, len(tokenizer), config.vocab_size)
     bundle = Bundle(config, tokenizer, task=task, embedding=embedding_files.read(place.folder))
     if not weights:
@@ -51,14 +51,14 @@ def load(
     if place.checkpoint:
         params, task = tf1.read_params(place.checkpoint, config, task)
     elif place.workdir and place.folder.name == "blueprint":
-        params = _latest_params(place.workdir, config)
+        config, params = unfinished.read(place.workdir, config)
     else:
         folder = hub.fetch(model, huggingface.WEIGHT_PATTERNS) if place.is_name else place.folder
         params = huggingface.read_params(folder, config, task, model)
     if task and config_files.head_of(task) not in params:
         log.warning("The config of %s names a %s head, but its weights have none.", model, task.kind)
         task = None
-    return dataclasses.replace(bundle, params=params, task=task)
+    return dataclasses.replace(bundle, config=config, params=params, task=task)
 
 
 def load_tokenizer(
@@ -67,11 +67,11 @@ def load_tokenizer(
     """Loads the tokenizer of a vocabulary file, of a folder that holds one, or of a MODEL."""
     source = os.fspath(source)
     file = files.path(source)
-    if file.is_dir() and (found := tokenizer_files.find(file)):
+    if file.is_dir() and (found := kinds.find(file)):
         file = found
     elif not file.exists() or file.is_dir() or _is_model_file(file):
         file = _vocabulary_file(_locate(source), source)
-    return tokenizer_files.read(file, lowercase, strip_accents)
+    return kinds.read(file, Casing(lowercase, strip_accents))
 
 
 def read_config(file: files.PathLike) -> ModelConfig:
@@ -107,7 +107,7 @@ def _locate(model: str) -> _Place:
         raise UserError(f"{model} is a single file, not a model. Give the folder that holds it with its config.")
     if not hub.is_name(model):
         raise UserError(f"{model} does not exist.")
-    patterns = (huggingface.CONFIG, *tokenizer_files.NAMES, *embedding_files.PATTERNS)
+    patterns = (huggingface.CONFIG, *kinds.file_names(), *embedding_files.PATTERNS)
     return _Place(hub.fetch(model, patterns), is_name=True)
 
 
@@ -117,11 +117,11 @@ def _is_model_file(file: files.Path) -> bool:
 
 def _vocabulary_file(place: _Place, model: str) -> files.Path:
     if place.checkpoint:
-        return tf1.beside(place.checkpoint, tokenizer_files.VOCAB)
-    if file := tokenizer_files.find(place.folder):
+        return tf1.beside(place.checkpoint, tf1.VOCABULARY)
+    if file := kinds.find(place.folder):
         return file
     raise UserError(
-        f"{model} has no WordPiece vocabulary ({tokenizer_files.VOCAB} or {tokenizer_files.FULL}). "
+        f"{model} has no vocabulary ({' or '.join(kinds.vocabulary_names())}). "
         "For a model, copy in the tokenizer files it was trained with; otherwise learn one with `bertjax vocab`."
     )
 
@@ -134,12 +134,3 @@ def _check_size(model: str, pieces: int, rows: int) -> None:
         )
     if pieces < rows:
         log.info("The embedding table of %s has %s rows for %s pieces. The rest is padding.", model, rows, pieces)
-
-
-def _latest_params(workdir: files.Path, config: ModelConfig) -> dict[str, Any]:
-    from bertjax.model import parameters
-    from bertjax.training import checkpoints
-
-    log.info("%s is unfinished. Using its latest checkpoint.", workdir)
-    padded = checkpoints.latest_params(workdir / "checkpoints")
-    return tensors.unflatten(tensors.flatten(parameters.resize_vocabulary(padded, config.vocab_size)))

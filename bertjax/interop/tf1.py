@@ -10,9 +10,10 @@ from bertjax.interop import config_files, names, tensors
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
-from bertjax.text.wordpiece import storage as tokenizer_files
+from bertjax.text import kinds
 
 CONFIG, CHECKPOINT = "bert_config.json", "bert_model.ckpt"
+VOCABULARY = "vocab.txt"
 
 _ENDING = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 
@@ -105,7 +106,7 @@ def save(bundle: Bundle, destination: files.PathLike) -> None:
         for file in files.path(scratch).iterdir():
             files.write_bytes(folder / file.name, file.read_bytes())
     files.write_text(folder / "checkpoint", f'model_checkpoint_path: "{CHECKPOINT}"\n')
-    tokenizer_files.write(bundle.tokenizer, folder, bundle.config.max_position_embeddings)
+    kinds.write(bundle.tokenizer, folder, bundle.config.max_position_embeddings)
     files.write_json(folder / CONFIG, fields)
 
 

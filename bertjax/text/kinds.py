@@ -1,0 +1,75 @@
+"""The table of tokenizer kinds, and the reading and writing of any tokenizer through it."""
+
+from bertjax.errors import UserError
+from bertjax.system import files
+from bertjax.text.tokenizer import Tokenizer
+from bertjax.text.tokenizer_kind import Casing, TokenizerKind
+from bertjax.text.wordpiece.kind import WordPieceKind
+
+KINDS: dict[str, TokenizerKind] = {
+    "wordpiece": WordPieceKind(),
+}
+DEFAULT = "wordpiece"
+
+
+def named(name: str) -> TokenizerKind:
+    if name not in KINDS:
+        raise UserError(f"{name!r} is not a kind of tokenizer. Choose from {', '.join(KINDS)}.")
+    return KINDS[name]
+
+
+def find(folder: files.Path) -> files.Path | None:
+    """The folder's vocabulary file, of any kind."""
+    for kind in _default_last():
+        for name in kind.vocabulary_files:
+            file = folder / name
+            if file.exists() and kind.recognizes(file):
+                return file
+    return None
+
+
+def read(file: files.Path, casing: Casing) -> Tokenizer:
+    """The tokenizer of a vocabulary file, of any kind."""
+    kind = next(kind for kind in _default_last() if kind.recognizes(file))
+    return kind.read(file, casing)
+
+
+def write(tokenizer: Tokenizer, folder: files.Path, max_length: int | None = None, token_types: bool = True) -> None:
+    for kind in _default_last():
+        if isinstance(tokenizer, kind.tokenizer_class):
+            kind.write(tokenizer, folder, max_length, token_types)
+            return
+    raise UserError(f"A {type(tokenizer).__name__} cannot be saved: it is of none of the kinds {', '.join(KINDS)}.")
+
+
+def is_complete(folder: files.Path) -> bool:
+    """Whether all that `write` writes for some kind is there, and not empty."""
+    for kind in KINDS.values():
+        written = (*kind.vocabulary_files, *kind.settings_files)
+        if all(has_content(folder / name) for name in written):
+            return True
+    return False
+
+
+def has_content(file: files.Path) -> bool:
+    return file.exists() and file.stat().length > 0
+
+
+def vocabulary_names() -> list[str]:
+    """The names that a vocabulary file has in a folder."""
+    names = [name for kind in KINDS.values() for name in kind.vocabulary_files]
+    return list(dict.fromkeys(names))
+
+
+def file_names() -> list[str]:
+    """The names of all the files that `read` may look at."""
+    names = vocabulary_names()
+    for kind in KINDS.values():
+        names += [*kind.settings_files, *kind.optional_files]
+    return list(dict.fromkeys(names))
+
+
+def _default_last() -> list[TokenizerKind]:
+    """The order in which the kinds are asked. The default takes any file that no other kind recognises."""
+    others = [kind for name, kind in KINDS.items() if name != DEFAULT]
+    return [*others, KINDS[DEFAULT]]

@@ -1,0 +1,65 @@
+"""Learning a tokenizer of any kind into a folder."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+
+from bertjax.system import files, hosts
+from bertjax.text import kinds
+from bertjax.text.tokenizer import Tokenizer
+from bertjax.text.tokenizer_kind import Casing
+from bertjax.text.wordpiece import learner
+
+ReadTexts = Callable[[], Iterable[str]]  # A function, so that the corpus is opened only if it is needed.
+
+_ACCENT_SAMPLE = 2000  # Texts looked at.
+
+log = logging.getLogger(__name__)
+
+
+def learn_once(kind_name: str, folder: files.Path, read_texts: ReadTexts, size: int, casing: Casing) -> Tokenizer:
+    """The tokenizer in `folder`, which is learned first unless it is already there.
+
+    Every host of a run must call this. Host 0 learns while the others wait.
+    """
+    kind = kinds.named(kind_name)
+    casing = kind.casing_to_learn(casing)
+
+    def find_or_learn() -> str:
+        file = kinds.find(folder)
+        if file is None:
+            log.info("Learning a vocabulary of %d pieces from the corpus.", size)
+            kinds.write(kind.learn(read_texts(), size, casing), folder)
+            return kind.vocabulary_files[0]
+        return file.name
+
+    # The casing is passed on because a folder may hold its vocabulary alone, with no settings.
+    return kind.read(folder / hosts.first(find_or_learn), casing)
+
+
+def learn_new(kind_name: str, folder: files.Path, read_texts: ReadTexts, size: int, casing: Casing) -> None:
+    """What `bertjax vocab` does: learns a tokenizer, with advice on its casing, and writes it."""
+    kind = kinds.named(kind_name)
+    casing = kind.casing_to_learn(casing)
+    learner.check_size(size)
+    texts = list(read_texts())
+    if casing.strip_accents:
+        _warn_of_lost_accents(texts)
+    tokenizer = kind.learn(texts, size, casing)
+    kinds.write(tokenizer, folder)
+    log.info(
+        "Wrote %d pieces to %s, with lowercase=%s and strip_accents=%s.",
+        len(tokenizer),
+        folder,
+        casing.lowercase,
+        casing.strip_accents,
+    )
+
+
+def _warn_of_lost_accents(texts: Sequence[str]) -> None:
+    stride = len(texts) // _ACCENT_SAMPLE + 1
+    changed, words = learner.count_stripped(texts[::stride])
+    if changed > learner.MANY_STRIPPED * words:
+        log.warning(
+            "Accent stripping changes %.0f%% of the words, and may merge different ones. Pass --no-strip-accents.",
+            100 * changed / words,
+        )
