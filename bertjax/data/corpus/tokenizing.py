@@ -143,14 +143,14 @@ def _encode(blocks: Iterator[Block], encode: Any, threads: int) -> Iterator[tupl
     """Yields each block with its ids and its sentences' lengths, in order."""
     tf = tensorflow()
     waiting: collections.deque[Block] = collections.deque()
-    failure: list[Exception] = []
+    failure: list[BaseException] = []
 
     def texts() -> Iterator[bytes]:
         try:
             for block in blocks:
                 waiting.append(block)
                 yield "\n".join(block.sentences).encode(errors="ignore")  # JSON can spell half a surrogate pair.
-        except Exception as error:  # tf.data would wrap it in a traceback of its own.
+        except BaseException as error:  # tf.data would wrap it in a traceback of its own.
             failure.append(error)
 
     dataset = tf.data.Dataset.from_generator(texts, output_signature=tf.TensorSpec([], tf.string))

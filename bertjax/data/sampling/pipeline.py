@@ -12,16 +12,16 @@ import dataclasses
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from bertjax.data.sampling import examples, masking, packing
 from bertjax.data.sampling.packing import Rows
 from bertjax.data.sampling.parts import Part, Parts
+from bertjax.data.sampling.prefetching import in_order
 from bertjax.data.sampling.shuffling import shuffled
 from bertjax.errors import UserError
-from bertjax.system.framework import tensorflow
 from bertjax.text.tokenizer import Tokenizer
 
 EVAL_LENGTH = 128
@@ -176,28 +176,6 @@ def evaluation_rows(parts: Parts, tokenizer: Tokenizer, training: RowRecipe, len
     if training.examples != "pairs":  # Such a model has never seen the second token type.
         rows["token_type_ids"][:] = 0
     return rows
-
-
-def in_order(
-    build: Callable[[int], Rows], count: int, shapes: dict[str, tuple[int, type]], ahead: int, threads: int = 1
-) -> Iterator[Rows]:
-    """build(0), build(1), ... from tf.data's threads, `ahead` of the reader. With 0 it is a plain loop.
-
-    More threads help only a `build` that waits for files. One that computes loses time passing the GIL around.
-    """
-    if not ahead:
-        return map(build, range(count))
-    tf = tensorflow()
-
-    def arrays(index: np.ndarray) -> list[np.ndarray]:
-        rows = build(int(index))
-        return [rows[name] for name in shapes]
-
-    types = [dtype for _, dtype in shapes.values()]
-    dataset = tf.data.Dataset.range(count).map(
-        lambda n: tuple(tf.numpy_function(arrays, [n], types)), num_parallel_calls=threads
-    )
-    return (dict(zip(shapes, element, strict=True)) for element in dataset.prefetch(ahead).as_numpy_iterator())
 
 
 def _one_pass(text: examples.Documents, recipe: RowRecipe, rng: random.Random) -> Iterator[examples.Example]:
