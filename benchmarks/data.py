@@ -10,6 +10,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from typing import Any, NamedTuple
 
 import numpy as np
 import transformers
@@ -18,16 +19,23 @@ from bertjax.data.corpus import sources as corpus
 from bertjax.data.corpus import store
 from bertjax.data.sampling.masking import Masking
 from bertjax.data.sampling.parts import Parts
-from bertjax.data.sampling.pipeline import Pipeline, RowRecipe
+from bertjax.data.sampling.pipeline import Pipeline
+from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.interop import loader
 from bertjax.system import files
 from bertjax.text.wordpiece import graph as wordpiece
 
 
-def timed(work):
-    """(result, CPU seconds, seconds by the clock)"""
+class Timed(NamedTuple):
+    result: Any
+    cpu_seconds: float
+    clock_seconds: float
+
+
+def timed(work) -> Timed:
     cpu, clock = time.process_time(), time.perf_counter()
-    return work(), time.process_time() - cpu, time.perf_counter() - clock
+    result = work()
+    return Timed(result, time.process_time() - cpu, time.perf_counter() - clock)
 
 
 def main() -> None:
@@ -39,17 +47,17 @@ def main() -> None:
     wordpiece.make_encoder(tokenizer)(["Loading TensorFlow is not part of the rate."])
 
     with tempfile.TemporaryDirectory() as folder:
-        stream, cpu, clock = timed(lambda: store.ensure(files.path(folder), source, "benchmark", tokenizer))
+        stored, cpu, clock = timed(lambda: store.ensure(files.path(folder), source, "benchmark", tokenizer))
         sentences = [sentence for item in source.items for sentence in item.sentences(item.layout()) if sentence]
         megabytes = sum(len(sentence.encode()) + 1 for sentence in sentences) / 1e6
         sample, peer = sentences[::10], transformers.AutoTokenizer.from_pretrained(flags.vocab).backend_tokenizer
-        peer_rate = len("\n".join(sample).encode()) / 1e6 / timed(lambda: peer.encode_batch_fast(sample))[1]
+        peer_rate = len("\n".join(sample).encode()) / 1e6 / timed(lambda: peer.encode_batch_fast(sample)).cpu_seconds
         print(
             f"Tokenising {megabytes:.1f} MB: {megabytes / cpu:.2f} MB a CPU-second on {cpu / clock:.1f} cores, "
             f"{megabytes / cpu / peer_rate:.1f}x tokenizers ({peer_rate:.2f})"
         )
 
-        parts, rows = Parts([stream], 0.01), np.arange(256)
+        parts, rows = Parts([stored], 0.01), np.arange(256)
         for length in (128, 512):
             for name, settings in {
                 "packed": RowRecipe(length, Masking()),
@@ -67,7 +75,7 @@ def main() -> None:
         pipeline = Pipeline(parts, tokenizer, RowRecipe(128, Masking()), 256, [0])
 
         def first_batch(step: int) -> float:
-            return timed(lambda: next(pipeline.batches(step, 10**6, rows, parallel=False)))[1]
+            return timed(lambda: next(pipeline.batches(step, 10**6, rows, parallel=False))).cpu_seconds
 
         ratios = [first_batch(900_000) / first_batch(10) for _ in range(3)]
         print(

@@ -18,7 +18,7 @@ import time
 from bertjax.data.corpus import sources as corpus
 
 BERTJAX = [sys.executable, "-m", "bertjax"]
-SHAPES = ("many files", "one file", "one file, no blank line")
+MANY_FILES, ONE_FILE, NO_BLANK_LINE = SHAPES = ("many files", "one file", "one file, no blank line")
 SMALL_RUN = ["--config=configs/smoke.py", "--config.batch_size=2", "--config.model.num_hidden_layers=1"]
 SMALL_RUN += ["--config.phases.1.length=128", "--config.eval_every=500", "--config.checkpoint_every=500"]
 
@@ -45,9 +45,9 @@ def compare(name: str, small: tuple[float, ...], large: tuple[float, ...]) -> No
 
 def write_corpus(lines: list[str], folder: pathlib.Path, shape: str, megabytes: int) -> None:
     folder.mkdir()
-    endless = itertools.cycle(line for line in lines if line or shape != SHAPES[2])
+    endless = itertools.cycle(line for line in lines if line or shape != NO_BLANK_LINE)
     for index in range(megabytes):
-        with (folder / f"{index if shape == SHAPES[0] else 0:05}.txt").open("ab") as file:
+        with (folder / f"{index if shape == MANY_FILES else 0:05}.txt").open("ab") as file:
             stop = file.tell() + 10**6
             while file.tell() < stop:
                 file.write("".join(line + "\n" for line in itertools.islice(endless, 100)).encode())

@@ -41,7 +41,8 @@ def make_rows(config: ModelConfig, length: int, pack: bool) -> packing.Rows:
     text = examples.Documents(tokens, starts.tolist(), documents, list(range(len(documents))))
     tokenizer = WordPiece((*SPECIAL_TOKENS, *map(str, range(len(SPECIAL_TOKENS), config.vocab_size))), Normalizer())
     per_row = packing.examples_per_row(length)
-    placed = packing.place(examples.pairs(text, length, 0.1, random.Random(0)), POOL, length, per_row if pack else 1)
+    pairs = examples.pairs(text, length, tokenizer.template, 0.1, random.Random(0))
+    placed = packing.place(pairs, POOL, length, per_row if pack else 1, tokenizer.template)
     rows = packing.assemble(tokens, placed, POOL, length, per_row, tokenizer)
     order = rng.permutation(POOL)
     return {name: array[order] for name, array in masking.mask(rows, masking.Masking(), tokenizer, rng).items()}

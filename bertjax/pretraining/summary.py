@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from bertjax.data.corpus import store
 from bertjax.data.corpus.layouts import LAYOUTS
-from bertjax.data.corpus.store import SourceTokens
+from bertjax.data.sampling.examples import Documents
 from bertjax.data.sampling.parts import Parts
 from bertjax.data.sampling.pipeline import Yield
 from bertjax.errors import UserError
@@ -17,32 +18,37 @@ from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.wordpiece.learner import MANY_STRIPPED
 
 _COUNTS = ("documents", "sentences", "tokens", "words", "unknown", "sampled_words", "stripped_words")
-_MANY_UNKNOWN, _FEW_TRUE_PAIRS = 0.01, 0.2
-_UNIGRAM_PARTS, _SAMPLES = 1024, 6
+_MANY_UNKNOWN = 0.01
+_FEW_TRUE_PAIRS = 0.2
+_UNIGRAM_PARTS = 1024  # At most about this many are read to count the pieces.
+_OPENING_TOKENS = 80
+_HELD_OUT_SAMPLES = 6
+_SAMPLE_LENGTHS = range(8, 41)
 
 log = logging.getLogger(__name__)
 
 
 def summarize(parts: Parts, tokenizer: Tokenizer, phases: Sequence[tuple[int, Yield]]) -> dict[str, Any]:
     """`phases` gives the rows that each phase trains on in all, and what such a row holds."""
-    sources = [_source(stream, tokenizer) for stream in parts.streams]
+    sources = [_source(tokens, tokenizer) for tokens in parts.sources]
     totals = {name: sum(source[name] for source in sources) for name in _COUNTS}
-    text = parts.read([part] for part in parts.held_out) if parts.held_out else None
-    held_out = text.tokens if text else np.zeros(0, int)
-    sentences = [
-        held_out[a:b].tolist() for a, b in itertools.pairwise(text.sentences if text else []) if 8 <= b - a <= 40
-    ]
+    _, first_phase_row = phases[0]
+    held_out = Documents(np.zeros(0, int), sentences=[0], documents=[], identities=[])
+    if parts.held_out:
+        held_out = parts.read([part] for part in parts.held_out)
     return {
-        **{name: totals[name] for name in ("documents", "sentences", "tokens")},
+        "documents": totals["documents"],
+        "sentences": totals["sentences"],
+        "tokens": totals["tokens"],
         "pieces_per_word": totals["tokens"] / max(totals["words"], 1),
         "unknown_rate": totals["unknown"] / totals["tokens"],
-        "true_pair_share": phases[0][1].true_pairs,
+        "true_pair_share": first_phase_row.true_pairs,
         "epochs": sum(rows * row.epochs for rows, row in phases),
-        "held_out_tokens": len(held_out),
-        "unigram_loss": _unigram_loss(parts, held_out, len(tokenizer)) if len(held_out) else None,
-        "held_out_samples": sentences[:: len(sentences) // _SAMPLES + 1],
+        "held_out_tokens": len(held_out.tokens),
+        "unigram_loss": _unigram_loss(parts, held_out.tokens, len(tokenizer)) if len(held_out.tokens) else None,
+        "held_out_samples": _sample_sentences(held_out),
         "sources": sources,
-        "warnings": [warning for source in sources for warning in _warnings(source)],
+        "warnings": [warning for source in sources for warning in _warnings(source, tokenizer)],
     }
 
 
@@ -57,7 +63,7 @@ def announce(summary: dict[str, Any], next_sentence: bool) -> None:
     log.info(
         f"In all: {summary['documents']:,} documents, {summary['sentences']:,} sentences "
         f"({summary['sentences'] / summary['documents']:.1f} a document), {summary['tokens']:,} tokens, "
-        f"{summary['pieces_per_word']:.2f} pieces a word, {summary['unknown_rate']:.2%} [UNK], "
+        f"{summary['pieces_per_word']:.2f} pieces a word, {summary['unknown_rate']:.2%} unknown, "
         f"{summary['true_pair_share']:.1%} true next-sentence pairs. The run makes {summary['epochs']:,.2f} epochs."
     )
     if summary["held_out_tokens"]:
@@ -76,23 +82,40 @@ def announce(summary: dict[str, Any], next_sentence: bool) -> None:
         log.warning(f"Only {summary['true_pair_share']:.0%} of the pairs are true next sentences. {way_out}")
 
 
-def _source(stream: SourceTokens, tokenizer: Tokenizer) -> dict[str, Any]:
-    shards = stream.manifest["shards"]
-    layouts = sum((collections.Counter(shard["layouts"]) for shard in shards), collections.Counter())
-    words = [tokenizer.pieces[token] if token < len(tokenizer) else "|" for token in stream.read(1, 80).tolist()]
-    sample = " ".join(words).replace(" ##", "")
+def _source(tokens: store.SourceTokens, tokenizer: Tokenizer) -> dict[str, Any]:
+    shards = tokens.manifest["shards"]
+    layouts: collections.Counter[str] = collections.Counter()
+    for shard in shards:
+        layouts.update(shard["layouts"])
     counts = {name: sum(shard[name] for shard in shards) for name in _COUNTS}
-    return {"name": stream.name, "layouts": dict(layouts), "sample": sample, **counts}
+    return {"name": tokens.name, "layouts": dict(layouts), "sample": _opening(tokens, tokenizer), **counts}
 
 
-def _warnings(source: dict[str, Any]) -> list[str]:
-    name, layouts, warnings = source["name"], source["layouts"], []
+def _opening(tokens: store.SourceTokens, tokenizer: Tokenizer) -> str:
+    """How a source begins, with a bar between sentences."""
+    markers = store.markers(tokens.dtype)
+    sentences: list[list[int]] = []
+    for value in tokens.read(0, _OPENING_TOKENS).tolist():
+        if value in markers:
+            sentences.append([])
+        else:
+            sentences[-1].append(value)
+    return " | ".join(tokenizer.decode(ids).strip() for ids in sentences).strip()
+
+
+def _sample_sentences(text: Documents) -> list[list[int]]:
+    """The ids of a few sentences of a readable length, from all over the text."""
+    readable = [(start, end) for start, end in itertools.pairwise(text.sentences) if end - start in _SAMPLE_LENGTHS]
+    stride = len(readable) // _HELD_OUT_SAMPLES + 1
+    return [text.tokens[start:end].tolist() for start, end in readable[::stride]]
+
+
+def _warnings(source: dict[str, Any], tokenizer: Tokenizer) -> list[str]:
+    name, layouts = source["name"], source["layouts"]
     by_blank_lines = layouts.keys() <= {"sentences", "paragraphs", "wrapped", "book"}
-    if (
-        by_blank_lines
-        and source["documents"] <= sum(layouts.values())
-        and source["sentences"] > 100 * source["documents"]
-    ):
+    a_document_a_file = source["documents"] <= sum(layouts.values())
+    warnings = []
+    if by_blank_lines and a_document_a_file and source["sentences"] > 100 * source["documents"]:
         warnings.append(
             f"{name} has no document breaks, so each file is one document. That suits a book. Otherwise put a blank "
             "line between documents, or set data.layout=documents if each line is one."
@@ -104,8 +127,8 @@ def _warnings(source: dict[str, Any]) -> list[str]:
         )
     if (rate := source["unknown"] / source["tokens"]) > _MANY_UNKNOWN:
         warnings.append(
-            f"{rate:.1%} of the tokens of {name} are [UNK]. Choose another data.vocab, or leave that empty to learn "
-            "one, and check data.lowercase."
+            f"{rate:.1%} of the tokens of {name} are {tokenizer.pieces[tokenizer.unk_id]}. Choose another data.vocab, "
+            "or leave that empty to learn one, and check data.lowercase."
         )
     if (rate := source["stripped_words"] / max(source["sampled_words"], 1)) > MANY_STRIPPED:
         warnings.append(
@@ -115,11 +138,12 @@ def _warnings(source: dict[str, Any]) -> list[str]:
     return warnings
 
 
-def _unigram_loss(parts: Parts, held_out: np.ndarray, size: int) -> float:
+def _unigram_loss(parts: Parts, held_out: np.ndarray, vocab_size: int) -> float:
     """What a model that knows only how frequent each piece is scores on the held-out text."""
-    counts, stride = np.full(size, 0.5), sum(parts.training_counts) // _UNIGRAM_PARTS + 1
+    counts = np.full(vocab_size, 0.5)  # So that a piece that is never seen still has a finite loss.
+    stride = sum(parts.training_counts) // _UNIGRAM_PARTS + 1
     for source, count in enumerate(parts.training_counts):
         if count:
-            text = parts.read([parts.training_part(source, at)] for at in range(0, count, stride))
-            counts += np.bincount(text.tokens, minlength=size)
+            text = parts.read([parts.training_part(source, ordinal)] for ordinal in range(0, count, stride))
+            counts += np.bincount(text.tokens, minlength=vocab_size)
     return float(-np.log(counts[held_out] / counts.sum()).mean())

@@ -15,6 +15,7 @@ from bertjax import config, prepare, train
 from bertjax.data.corpus import sources as corpus
 from bertjax.data.corpus import store
 from bertjax.data.sampling import masking, packing
+from bertjax.data.sampling.examples import Excerpt
 from bertjax.data.sampling.parts import Parts
 from bertjax.interop import names, tensors
 from bertjax.system import cli
@@ -58,19 +59,20 @@ def open_streams(given, folder, tokenizer=TOKENIZER, **reading):
     return [store.ensure(path(folder), *pair, tokenizer) for pair in zip(sources, prints, strict=True)]
 
 
-def open_parts(folder, text, held_out=0.01):
+def open_parts(folder, text, held_out=0.01, tokenizer=TOKENIZER):
     (folder / "corpus.txt").write_text(text)
-    return Parts(open_streams(folder / "corpus.txt", folder / "store"), held_out)
+    return Parts(open_streams(folder / "corpus.txt", folder / "store", tokenizer), held_out)
 
 
 def random_rows(rows=8, length=32, per_row=3, seed=0):
     """Packed and masked rows of random pairs."""
     rng = np.random.default_rng(seed)
-    examples = [
-        (a, int(rng.integers(1, 9)), a + 50, int(rng.integers(1, 9)), a % 2, 0) for a in range(rows * per_row + 1)
+    excerpts = [
+        Excerpt(start, int(rng.integers(1, 9)), start + 50, int(rng.integers(1, 9)), is_random=start % 2 == 1)
+        for start in range(rows * per_row + 1)
     ]
     tokens = rng.integers(len(SPECIAL_TOKENS), len(PIECES), 1000)
-    placed = packing.place(examples, rows, length, per_row)
+    placed = packing.place(excerpts, rows, length, per_row, TOKENIZER.template)
     return masking.mask(
         packing.assemble(tokens, placed, rows, length, per_row, TOKENIZER), masking.Masking(0.3), TOKENIZER, rng
     )

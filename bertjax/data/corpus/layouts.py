@@ -27,8 +27,11 @@ BREAK = ""
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
 _ARCHIVES = (".zip", ".tar", ".tgz", ".xz", ".zst", ".7z", ".rar")
 _NOT_PLAIN_TEXT = (".csv", ".tsv", ".xml", ".html", ".htm", ".pdf", ".docx", ".xlsx", ".epub", ".rtf", ".arrow")
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 2000, 200_000
+_SAMPLE_LINES = 2000
+_SAMPLE_CHARACTERS = 200_000
 _LONGEST_PARAGRAPH = 1 << 16
+_FEWEST_WRAPPED_LINES = 4
+_WIDEST_WRAP = 200
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,9 @@ def by_name(file: files.Path) -> str | None:
             f"{file} is a {ending} file, whose markup would be taken for text. Export the text as plain text, JSON "
             "lines or Parquet, or set data.layout to read the file as it stands."
         )
-    return "tfrecord" if ending.startswith((".tfrecord", ".tf_record")) else _BY_SUFFIX.get(ending)
+    if ending.startswith((".tfrecord", ".tf_record")):
+        return "tfrecord"
+    return _BY_SUFFIX.get(ending)
 
 
 def detect(file: files.Path, encoding: str) -> str:
@@ -54,17 +59,20 @@ def detect(file: files.Path, encoding: str) -> str:
     filled = [line for line in lines if line]
     if not filled:
         return "sentences"
-    if filled[0].startswith("<doc ") or filled[0] == "<doc>":
+    first = filled[0]
+    if first.startswith("<doc ") or first == "<doc>":
         return "wiki"
-    if filled[0].startswith('{"') or (filled[0].startswith("{") and filled[0].endswith("}")):
+    if first.startswith('{"') or (first.startswith("{") and first.endswith("}")):
         return "jsonl"
-    counts = [len(sentences.split(line)) for line in filled]
-    blocks = [" ".join(block) for has_text, block in itertools.groupby(lines, bool) if has_text]
-    if _wrap_width(filled):
-        return "wrapped" if _are_documents([len(sentences.split(block)) for block in blocks]) else "book"
+
+    # A passage is the text between blank lines.
+    passages = [" ".join(its_lines) for has_text, its_lines in itertools.groupby(lines, bool) if has_text]
+    if _looks_wrapped(filled):
+        return "wrapped" if _are_documents(_sentence_counts(passages)) else "book"
+    counts = _sentence_counts(filled)
     if counts.count(1) >= 0.9 * len(counts):
         return "sentences"
-    return "documents" if len(blocks) == 1 and _are_documents(counts) else "paragraphs"
+    return "documents" if len(passages) == 1 and _are_documents(counts) else "paragraphs"
 
 
 def read(file: files.Path, layout: str, encoding: str, text_key: str) -> Iterator[str]:
@@ -80,9 +88,13 @@ def read(file: files.Path, layout: str, encoding: str, text_key: str) -> Iterato
         return from_texts(lines)
     if layout == "wiki":
         lines = _without_tags(lines, file)
-    if layout in ("wrapped", "book") and (width := _wrap_width(_head(file, encoding), certain=layout == "wrapped")):
-        lines = _unwrap(lines, width)
-    return _split(filter(None, lines) if layout == "book" else lines)
+    if layout in ("wrapped", "book"):
+        filled = [line for line in _head(file, encoding) if line]
+        if layout == "wrapped" or _looks_wrapped(filled):
+            lines = _unwrap(lines, _wrap_width(filled))
+    if layout == "book":  # Its blank lines only end paragraphs.
+        lines = (line for line in lines if line)
+    return _split(lines)
 
 
 def from_texts(texts: Iterable[str]) -> Iterator[str]:
@@ -95,16 +107,21 @@ def from_texts(texts: Iterable[str]) -> Iterator[str]:
 
 def _split(paragraphs: Iterable[str]) -> Iterator[str]:
     for paragraph in paragraphs:
-        yield from sentences.split(paragraph) if paragraph else (BREAK,)
+        if paragraph:
+            yield from sentences.split(paragraph)
+        else:
+            yield BREAK
 
 
 def _head(file: files.Path, encoding: str) -> list[str]:
-    """The first lines, with each run of blank ones as one, so that such runs change no decision."""
+    """The first lines, with consecutive blank ones as one, so that their number changes no decision."""
     lines: list[str] = []
     characters = 0
     with contextlib.closing(files.read_lines(file, encoding)) as reader:  # type: ignore[type-var]
         for _, line in reader:
-            if (line := line.strip()) or (lines and lines[-1]):
+            line = line.strip()
+            follows_text = bool(lines and lines[-1])
+            if line or follows_text:
                 lines.append(line[:_SAMPLE_CHARACTERS])
                 characters += len(line)
             if len(lines) >= _SAMPLE_LINES or characters >= _SAMPLE_CHARACTERS:
@@ -112,20 +129,30 @@ def _head(file: files.Path, encoding: str) -> list[str]:
     return lines
 
 
+def _sentence_counts(texts: Iterable[str]) -> list[int]:
+    return [len(sentences.split(text)) for text in texts]
+
+
 def _are_documents(sentence_counts: list[int]) -> bool:
     """A book's paragraphs are often a single sentence, and a collection's documents hardly ever."""
     return statistics.median(sentence_counts) >= 4 and sentence_counts.count(1) <= 0.1 * len(sentence_counts)
 
 
-def _wrap_width(lines: list[str], certain: bool = False) -> int:
-    """The width that the lines were wrapped at, or 0. In wrapped text most lines are nearly full and stop anywhere."""
-    lines = [line for line in lines if line]
-    if len(lines) < 4:
-        return int(certain)
-    width = sorted(map(len, lines))[len(lines) * 19 // 20]
-    cut_off = sum(len(line) >= 0.75 * width and not sentences.ends_sentence(line) for line in lines)
-    with_stops = sum(sentences.ends_sentence(line) or len(sentences.split(line)) > 1 for line in lines)
-    return width if certain or (width <= 200 and cut_off >= 0.4 * len(lines) and with_stops >= 0.1 * len(lines)) else 0
+def _wrap_width(lines: list[str]) -> int:
+    """The width that these lines, none of them blank, were wrapped at. With too few to tell, every line is full."""
+    if len(lines) < _FEWEST_WRAPPED_LINES:
+        return 1
+    return sorted(map(len, lines))[len(lines) * 19 // 20]
+
+
+def _looks_wrapped(lines: list[str]) -> bool:
+    """In wrapped text most lines are nearly full, and stop anywhere in a sentence."""
+    width = _wrap_width(lines)
+    if len(lines) < _FEWEST_WRAPPED_LINES or width > _WIDEST_WRAP:
+        return False
+    cut_off = [line for line in lines if len(line) >= 0.75 * width and not sentences.ends_sentence(line)]
+    with_stops = [line for line in lines if sentences.ends_sentence(line) or len(sentences.split(line)) > 1]
+    return len(cut_off) >= 0.4 * len(lines) and len(with_stops) >= 0.1 * len(lines)
 
 
 def _unwrap(lines: Iterable[str], width: int) -> Iterator[str]:
@@ -135,9 +162,10 @@ def _unwrap(lines: Iterable[str], width: int) -> Iterator[str]:
     for line in lines:
         if paragraph:
             last = paragraph[-1]
-            short = len(last) < 0.6 * width and len(last) + len(line.partition(" ")[0]) < width - 1
-            too_long = size > _LONGEST_PARAGRAPH * (1 if sentences.ends_sentence(last) else 4)
-            if not line or (short and not line[0].islower()) or too_long:
+            next_word, _, _ = line.partition(" ")
+            stops_short = len(last) < 0.6 * width and len(last) + len(next_word) < width - 1
+            limit = _LONGEST_PARAGRAPH if sentences.ends_sentence(last) else 4 * _LONGEST_PARAGRAPH
+            if not line or (stops_short and not line[0].islower()) or size > limit:
                 yield " ".join(paragraph)
                 paragraph, size = [], 0
         if line:
@@ -152,7 +180,7 @@ def _without_tags(lines: Iterable[str], file: files.Path) -> Iterator[str]:
     inside = False
     for line in lines:
         if line.startswith(("<doc ", "<doc>", "</doc>")):
-            inside = line[1] != "/"
+            inside = not line.startswith("</")
             yield BREAK
         elif line:
             yield line

@@ -1,5 +1,6 @@
 """Data sets named `tfds:NAME[@DATA_DIR]`. TensorFlow loads only when one is opened."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +20,8 @@ def open_builder(source: str) -> Any:
         if not data_dir and not builder.is_prepared():
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # TFDS has no common error type, and its message for a wrong name lists every name.
-        raise UserError(f"{source} cannot be opened: {(str(error).splitlines() or [repr(error)])[0][:300]}") from error
+        first_line, *_ = str(error).splitlines() or [repr(error)]
+        raise UserError(f"{source} cannot be opened: {first_line[:300]}") from error
     if not builder.is_prepared() or not builder.info.splits:
         raise UserError(f"{source} is not prepared in {builder.data_dir}. Run `tfds build {name} --data_dir=DIR`.")
     return builder
@@ -28,8 +30,8 @@ def open_builder(source: str) -> Any:
 def check_text_feature(builder: Any, key: str) -> None:
     texts = [
         name
-        for name, shape in builder.info.features.items()
-        if getattr(shape, "shape", None) == () and shape.tf_dtype == "string"
+        for name, feature in builder.info.features.items()
+        if getattr(feature, "shape", None) == () and feature.tf_dtype == "string"
     ]
     if key not in texts:
         raise UserError(
@@ -45,9 +47,8 @@ def training_slices(builder: Any, size: int) -> list[tuple[str, int]]:
     split = splits["train"] if "train" in splits else next(iter(splits.values()))
     count = min(max(math.ceil(split.num_bytes / size), 1), split.num_examples)
     edges = [split.num_examples * index // count for index in range(count + 1)]
-    return [
-        (f"{split.name}[{a}:{b}]", max(split.num_bytes // count, 1)) for a, b in zip(edges, edges[1:], strict=False)
-    ]
+    slice_bytes = max(split.num_bytes // count, 1)
+    return [(f"{split.name}[{start}:{stop}]", slice_bytes) for start, stop in itertools.pairwise(edges)]
 
 
 def records(builder: Any, split: str, keys: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:

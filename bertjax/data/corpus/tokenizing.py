@@ -1,85 +1,77 @@
 """Writes a source's shards: on every core, a share on each host, and continuing where an earlier try stopped.
 
-Files are taken in groups, and a group's text is cut into blocks and those into shards, all by size alone. A shard
-counts once its record, `GROUP-SHARD.json`, exists.
+A group is a few consecutive files, which one thread reads. Its text is cut into blocks, which are encoded one to a
+thread, and consecutive blocks make a shard, which is one file of the store. All three go by size alone, so they are
+the same on any machine. A shard counts once its record, `GROUP-SHARD.json`, exists.
 """
 
 import collections
 import concurrent.futures
+import dataclasses
 import itertools
 import os
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tqdm
 
 from bertjax.data.corpus import store
+from bertjax.data.corpus.encoding import Block, EncodedBlock, block_encoder
 from bertjax.data.corpus.layouts import BREAK
 from bertjax.data.corpus.sources import Item, Source, text_size
 from bertjax.system import files, hosts
-from bertjax.system.framework import tensorflow
 from bertjax.text.tokenizer import Tokenizer
-from bertjax.text.wordpiece import graph as wordpiece
-from bertjax.text.wordpiece import learner
 
 GROUP_BYTES = 1 << 22
 BLOCK_CHARACTERS = 1 << 19
 BLOCKS_PER_SHARD = 32
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_MOST_READERS = 8
 
 
-class Block(NamedTuple):
-    shard: int
-    sentences: list[str]
-    opens_document: list[bool]
-    layouts: collections.Counter[str]  # Of the files that start in it.
-    last: bool
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    number: int
+    items: Sequence[Item]
+    text_size: int
+    is_shared: bool  # All hosts read a group that is too large for one, and take turns at its shards.
+
+    def is_read_here(self) -> bool:
+        return self.is_shared or self.number % hosts.count() == hosts.index()
+
+    def is_written_here(self, shard: int) -> bool:
+        return not self.is_shared or (self.number + shard) % hosts.count() == hosts.index()
 
 
 def write_shards(folder: files.Path, source: Source, tokenizer: Tokenizer) -> None:
-    groups, encode, stop = _groups(source), wordpiece.make_encoder(tokenizer), threading.Event()
-    sizes = [sum(map(text_size, group)) for group in groups]
-    # All hosts read a group that is too large for one, and take turns at its shards.
-    shared = [size * hosts.count() > sum(sizes) for size in sizes]
-    mine = [index for index in range(len(groups)) if shared[index] or index % hosts.count() == hosts.index()]
-    readers = max(min(len(mine), _CORES // 2, 8), 1)
-
-    def write_group(index: int, advance: Callable[[int], Any]) -> None:
-        def wanted(shard: int) -> bool:
-            turn = not shared[index] or (index + shard) % hosts.count() == hosts.index()
-            return turn and not (folder / f"{_name(index, shard)}.json").exists()
-
-        left = sizes[index]
-
-        def blocks() -> Iterator[Block]:
-            nonlocal left
-            for shard, its_blocks in itertools.groupby(_blocks(groups[index]), lambda block: block.shard):
-                is_wanted = wanted(shard)
-                for block in its_blocks:
-                    if stop.is_set():
-                        raise InterruptedError
-                    advance(done := min(left, BLOCK_CHARACTERS))
-                    left -= done
-                    if is_wanted:
-                        yield block
-
-        if not _records(folder, index):
-            encoded = _encode(blocks(), encode, max(_CORES // readers, 2))
-            for shard, parts in itertools.groupby(encoded, lambda part: part[0].shard):
-                _write_shard(folder, _name(index, shard), parts, tokenizer)
-        advance(left)
-
-    total = sum(sizes[index] for index in mine)
+    """Writes those of this host's shards that are missing."""
+    groups = _groups_read_here(source)
+    encode = block_encoder(tokenizer)
+    readers = max(min(len(groups), _CORES // 2, _MOST_READERS), 1)
+    threads_per_reader = max(_CORES // readers, 2)
+    stop = threading.Event()
     bar = tqdm.tqdm(
-        total=total, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", mininterval=1, disable=hosts.index() > 0
+        total=sum(group.text_size for group in groups),
+        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
+        mininterval=1,
+        disable=hosts.index() > 0,
     )
+
+    def write_group(group: _Group) -> None:
+        if _records(folder, group.number):
+            bar.update(group.text_size)
+            return
+        encoded = encode(_blocks_to_write(folder, group, bar.update, stop), threads_per_reader)
+        for shard, its_blocks in itertools.groupby(encoded, lambda each: each.block.shard):
+            _write_shard(folder, _name(group.number, shard), its_blocks, tokenizer)
+
     with bar, concurrent.futures.ThreadPoolExecutor(readers) as threads:
         try:
-            for finished in concurrent.futures.as_completed(threads.submit(write_group, i, bar.update) for i in mine):
+            for finished in concurrent.futures.as_completed(threads.submit(write_group, group) for group in groups):
                 finished.result()
         finally:
             stop.set()
@@ -87,10 +79,11 @@ def write_shards(folder: files.Path, source: Source, tokenizer: Tokenizer) -> No
 
 
 def list_shards(folder: files.Path, source: Source) -> list[dict[str, Any]]:
-    groups = [_records(folder, index) for index in range(len(_groups(source)))]
-    if not all(groups):
+    """The records of all a source's shards, in order."""
+    by_group = [_records(folder, number) for number in range(len(_grouped(source.items)))]
+    if not all(by_group):
         raise OSError(f"Some shards in {folder} are missing. All hosts must share data.store.")
-    return [record for records in groups for record in records]
+    return [record for records in by_group for record in records]
 
 
 def _name(group: int, shard: int) -> str:
@@ -108,11 +101,11 @@ def _records(folder: files.Path, group: int) -> list[dict[str, Any]]:
     return records
 
 
-def _groups(source: Source) -> list[list[Item]]:
+def _grouped(items: Iterable[Item]) -> list[list[Item]]:
     groups: list[list[Item]] = []
-    size = GROUP_BYTES
-    for item in source.items:
-        if size >= GROUP_BYTES:
+    size = 0
+    for item in items:
+        if not groups or size >= GROUP_BYTES:
             groups.append([])
             size = 0
         groups[-1].append(item)
@@ -120,77 +113,103 @@ def _groups(source: Source) -> list[list[Item]]:
     return groups
 
 
-def _blocks(group: Sequence[Item]) -> Iterator[Block]:
-    block, count, size = Block(0, [], [], collections.Counter(), False), 0, 0
-    for item in group:
-        layout, opens = item.layout(), True
+def _groups_read_here(source: Source) -> list[_Group]:
+    grouped = _grouped(source.items)
+    sizes = [sum(map(text_size, items)) for items in grouped]
+    size_per_host = sum(sizes) / hosts.count()
+    groups = [
+        _Group(number, items, size, is_shared=size > size_per_host)
+        for number, (items, size) in enumerate(zip(grouped, sizes, strict=True))
+    ]
+    return [group for group in groups if group.is_read_here()]
+
+
+def _blocks_to_write(
+    folder: files.Path, group: _Group, show_progress: Callable[[int], Any], stop: threading.Event
+) -> Iterator[Block]:
+    """Reads all of a group, and yields the blocks of this host's missing shards."""
+    unread = group.text_size  # An estimate, for a compressed file.
+    for shard, its_blocks in itertools.groupby(_blocks(group.items), lambda block: block.shard):
+        record = folder / f"{_name(group.number, shard)}.json"
+        is_wanted = group.is_written_here(shard) and not record.exists()
+        for block in its_blocks:
+            if stop.is_set():
+                raise InterruptedError
+            progress = min(unread, BLOCK_CHARACTERS)
+            show_progress(progress)
+            unread -= progress
+            if is_wanted:
+                yield block
+    show_progress(unread)
+
+
+def _blocks(items: Sequence[Item]) -> Iterator[Block]:
+    block = Block(shard=0)
+    blocks_done = characters = 0
+    for item in items:
+        layout = item.layout()
         block.layouts[layout] += 1
+        opens_document = True
         for sentence in item.sentences(layout):
             if sentence == BREAK:
-                opens = True
+                opens_document = True
                 continue
-            if size >= BLOCK_CHARACTERS:
+            if characters >= BLOCK_CHARACTERS:
                 yield block
-                count, size = count + 1, 0
-                block = Block(count // BLOCKS_PER_SHARD, [], [], collections.Counter(), False)
+                blocks_done += 1
+                block = Block(shard=blocks_done // BLOCKS_PER_SHARD)
+                characters = 0
             block.sentences.append(sentence)
-            block.opens_document.append(opens)
-            size, opens = size + len(sentence), False
-    yield block._replace(last=True)
+            block.opens_document.append(opens_document)
+            characters += len(sentence)
+            opens_document = False
+    block.is_last = True
+    yield block
 
 
-def _encode(blocks: Iterator[Block], encode: Any, threads: int) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
-    """Yields each block with its ids and its sentences' lengths, in order."""
-    tf = tensorflow()
-    waiting: collections.deque[Block] = collections.deque()
-    failure: list[BaseException] = []
-
-    def texts() -> Iterator[bytes]:
-        try:
-            for block in blocks:
-                waiting.append(block)
-                yield "\n".join(block.sentences).encode(errors="ignore")  # JSON can spell half a surrogate pair.
-        except BaseException as error:  # tf.data would wrap it in a traceback of its own.
-            failure.append(error)
-
-    dataset = tf.data.Dataset.from_generator(texts, output_signature=tf.TensorSpec([], tf.string))
-    dataset = dataset.map(lambda text: encode(tf.strings.split([text], "\n").values), num_parallel_calls=threads)
-    for ids, lengths in dataset.as_numpy_iterator():
-        block = waiting.popleft()
-        yield block, ids, lengths[: len(block.sentences)]
-    if failure:
-        raise failure[0]
-
-
-def _write_shard(
-    folder: files.Path, name: str, parts: Iterator[tuple[Block, np.ndarray, np.ndarray]], tokenizer: Tokenizer
-) -> None:
-    dtype, counts, layouts = store.token_dtype(tokenizer), collections.Counter[str](), collections.Counter[str]()
-    continues = np.array([piece.startswith("##") for piece in tokenizer.pieces])
+def _write_shard(folder: files.Path, name: str, blocks: Iterable[EncodedBlock], tokenizer: Tokenizer) -> None:
     content = bytearray()
-    for block, ids, lengths in parts:
-        document = np.cumsum(block.opens_document, dtype=int)[lengths > 0]  # A line may give no tokens.
-        lengths = lengths[lengths > 0]
-        starts, opens = np.cumsum(lengths) - lengths, np.diff(document, prepend=0) > 0
-        cuts = [
-            range(starts[i], starts[i] + lengths[i], store.MAX_SENTENCE_TOKENS)[1:]
-            for i in np.flatnonzero(lengths > store.MAX_SENTENCE_TOKENS)
-        ]
-        places = np.concatenate([starts, *cuts]).astype(int)
-        kinds = np.array(store.markers(dtype), dtype)[np.pad(opens, (0, len(places) - len(opens))).astype(int)]
-        content += np.insert(ids.astype(dtype), places, kinds).tobytes()
-        sampled = " ".join(block.sentences[:: len(block.sentences) // 50 + 1])[:20_000]
-        stripped, sampled_words = learner.count_stripped([sampled] * tokenizer.normalizer.strip_accents)
-        counts.update(
-            sampled_words=sampled_words,
-            stripped_words=stripped,
-            documents=int(opens.sum()),
-            sentences=len(places),
-            tokens=len(ids),
-            words=int((~continues[ids]).sum()),
-            unknown=int((ids == tokenizer.unk_id).sum()),
-        )
-        layouts += block.layouts
+    counts: collections.Counter[str] = collections.Counter()
+    layouts: collections.Counter[str] = collections.Counter()
+    for encoded in blocks:
+        stored, its_counts = _as_stored(encoded, tokenizer)
+        content += stored.tobytes()
+        counts.update(its_counts)
+        layouts += encoded.block.layouts
     files.write_bytes(folder / f"{name}.tokens", bytes(content))
-    record = {"name": name, "last": block.last, "crc32": zlib.crc32(content), "layouts": layouts, **counts}
+    record = {"name": name, "last": encoded.block.is_last, "crc32": zlib.crc32(content), "layouts": layouts, **counts}
     files.write_json(folder / f"{name}.json", record)
+
+
+def _as_stored(encoded: EncodedBlock, tokenizer: Tokenizer) -> tuple[np.ndarray, dict[str, int]]:
+    """A block's ids with a marker before each sentence, and its counts for the shard's record."""
+    # A line may give no tokens. If it opens a document, the next sentence does so instead.
+    has_tokens = encoded.lengths > 0
+    document_numbers = np.cumsum(encoded.block.opens_document, dtype=int)[has_tokens]
+    opens_document = np.diff(document_numbers, prepend=0) > 0
+    lengths = encoded.lengths[has_tokens]
+    starts = np.cumsum(lengths) - lengths
+
+    longest = store.MAX_SENTENCE_TOKENS
+    cuts: list[int] = []  # Where the sentences that are too long are cut.
+    for sentence in np.flatnonzero(lengths > longest):
+        cuts += range(starts[sentence] + longest, starts[sentence] + lengths[sentence], longest)
+
+    dtype = store.token_dtype(tokenizer)
+    sentence_marker, document_marker = store.markers(dtype)
+    places = np.concatenate([starts, np.array(cuts, int)])
+    markers = np.full(len(places), sentence_marker, dtype)
+    markers[np.flatnonzero(opens_document)] = document_marker
+
+    starts_word = tokenizer.starts_word[encoded.ids]
+    starts_word[starts] = True  # Where a leading space marks a word, a document's first has no mark.
+    counts = {
+        "sampled_words": encoded.sampled_words,
+        "stripped_words": encoded.stripped_words,
+        "documents": int(opens_document.sum()),
+        "sentences": len(places),
+        "tokens": len(encoded.ids),
+        "words": int(starts_word.sum()),
+        "unknown": int((encoded.ids == tokenizer.unk_id).sum()),
+    }
+    return np.insert(encoded.ids.astype(dtype), places, markers), counts

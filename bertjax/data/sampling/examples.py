@@ -1,17 +1,30 @@
-"""Cuts documents into training examples. Examples are only spans here; `packing` copies their tokens."""
+"""Cuts documents into the texts of examples. Only positions are handled here; `packing` copies the tokens."""
 
 import bisect
 import dataclasses
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-# (start and length of the first span, the same of the second, whether the second is from another document, the
-# number of the documents' tokens that it used up). A second length of 0 means that there is no second span.
-Example = tuple[int, int, int, int, bool, int]
+from bertjax.errors import UserError
+from bertjax.text.tokenizer import Template
 
 KINDS = ("pairs", "documents", "full_sentences")
+
+_TRIES_FOR_ANOTHER_DOCUMENT = 10  # As in the original.
+
+
+class Excerpt(NamedTuple):
+    """The text of one example: a span A of `Documents.tokens` and, in a pair, a span B."""
+
+    a_start: int
+    a_length: int
+    b_start: int = 0
+    b_length: int = 0  # 0 when there is no B.
+    is_random: bool = False  # Whether B was drawn from elsewhere, instead of following A.
+    consumed: int = 0  # How many tokens it took from its document, counting those that truncation then dropped.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,32 +41,33 @@ class Documents:
         )
 
 
-def pairs(text: Documents, length: int, short_seq_prob: float, rng: random.Random) -> Iterator[Example]:
+def pairs(
+    text: Documents, length: int, template: Template, short_seq_prob: float, rng: random.Random
+) -> Iterator[Excerpt]:
     """One pass of sentence pairs, drawn as the original's create_pretraining_data.py draws them."""
-    starts, documents, identities, uniform = text.sentences, text.documents, text.identities, rng.random
-    budget = length - 3
-    for (first, end), identity in zip(documents, identities, strict=True):
+    budget = _text_budget(length, template, is_pair=True)
+    starts = text.sentences
+    uniform = rng.random  # int(uniform() * n) is several times faster than rng.randrange(n).
+    for (first, end), identity in zip(text.documents, text.identities, strict=True):
         # The original draws this once for a document, not for each example.
         target = rng.randint(2, budget) if uniform() < short_seq_prob else budget
         while first < end:
+            # The sentences from `first` to `stop` reach the target length. A is those before `split`.
             a_start = starts[first]
             stop = bisect.bisect_left(starts, a_start + target, first + 1, end)
             split = first + 1 + int(uniform() * (stop - first - 1))
             a_length = starts[split] - a_start
+
             is_random = stop - first == 1 or uniform() < 0.5
             if is_random:
-                for _ in range(10):
-                    other = int(uniform() * len(documents))
-                    if identities[other] != identity:
-                        break
-                other_first, other_end = documents[other]
-                other_first += int(uniform() * (other_end - other_first))
-                b_start = starts[other_first]
-                b_end = starts[bisect.bisect_left(starts, b_start + target - a_length, other_first + 1, other_end)]
+                b_start, b_end = _random_span(text, identity, target - a_length, rng)
                 first = split  # The sentences left over begin the next example.
             else:
-                b_start, b_end, first = starts[split], starts[stop], stop
-            used, b_length = starts[first] - a_start, b_end - b_start
+                b_start, b_end = starts[split], starts[stop]
+                first = stop
+            b_length = b_end - b_start
+            consumed = starts[first] - a_start
+
             if a_length + b_length > budget:
                 # The same as taking one token at a time from the longer side, B on a tie, at a random end.
                 b_kept = min(b_length, max(budget // 2, budget - a_length))
@@ -61,28 +75,59 @@ def pairs(text: Documents, length: int, short_seq_prob: float, rng: random.Rando
                 a_start += rng.getrandbits(a_length - a_kept).bit_count()
                 b_start += rng.getrandbits(b_length - b_kept).bit_count()
                 a_length, b_length = a_kept, b_kept
-            yield a_start, a_length, b_start, b_length, is_random, used
+            yield Excerpt(a_start, a_length, b_start, b_length, is_random, consumed)
 
 
-def runs(text: Documents, length: int) -> Iterator[Example]:
+def single_spans(text: Documents, length: int, template: Template) -> Iterator[Excerpt]:
     """One pass of single spans: as many whole sentences of a document as fit. Only a longer sentence is cut."""
-    starts, budget = text.sentences, length - 2
+    budget = _text_budget(length, template, is_pair=False)
+    starts = text.sentences
     for first, end in text.documents:
         position = starts[first]
         while position < starts[end]:
-            stop = starts[bisect.bisect_right(starts, position + budget, first, end + 1) - 1]
-            size = stop - position if stop > position else budget
-            yield position, size, 0, 0, False, size
+            last_boundary = starts[bisect.bisect_right(starts, position + budget, first, end + 1) - 1]
+            size = last_boundary - position if last_boundary > position else budget
+            yield Excerpt(position, size, consumed=size)
             position += size
 
 
-def joined(text: Documents, separator: int) -> Documents:
-    """All the documents as one, with a separator after each, so that RoBERTa's full rows can cross between them."""
-    bounds = [(text.sentences[first], text.sentences[end]) for first, end in text.documents]
-    ending = np.array([separator], text.tokens.dtype)
-    tokens = np.concatenate([piece for start, end in bounds for piece in (text.tokens[start:end], ending)])
-    sentences, position = [], 0
-    for (first, end), (start, stop) in zip(text.documents, bounds, strict=True):
+def joined(text: Documents, separator: Sequence[int]) -> Documents:
+    """All the documents as one, with a separator between them, so that RoBERTa's full rows can cross between them."""
+    separator_ids = np.array(separator, text.tokens.dtype)
+    arrays: list[np.ndarray] = []
+    sentences: list[int] = []
+    position = 0
+    for first, end in text.documents:
+        if arrays:
+            arrays.append(separator_ids)
+            position += len(separator)
+        start, stop = text.sentences[first], text.sentences[end]
+        arrays.append(text.tokens[start:stop])
         sentences += [offset - start + position for offset in text.sentences[first:end]]
-        position += stop - start + 1
-    return Documents(tokens[:-1], [*sentences, len(tokens) - 1], [(0, len(sentences))], [0])
+        position += stop - start
+    return Documents(np.concatenate(arrays), [*sentences, position], documents=[(0, len(sentences))], identities=[0])
+
+
+def _text_budget(length: int, template: Template, is_pair: bool) -> int:
+    """How many tokens of text fit in a row, beside the special ones."""
+    overhead = template.overhead(is_pair)
+    shortest = overhead + (2 if is_pair else 1)  # A token for each span.
+    if length < shortest:
+        raise UserError(
+            f"A length of {length} leaves no room for text beside this tokenizer's {overhead} special tokens. "
+            f"Give every phase a length of at least {shortest}."
+        )
+    return length - overhead
+
+
+def _random_span(text: Documents, avoided_identity: int, target: int, rng: random.Random) -> tuple[int, int]:
+    """The start and end of whole sentences from another document: `target` tokens or more, unless it ends first."""
+    for _ in range(_TRIES_FOR_ANOTHER_DOCUMENT):
+        document = int(rng.random() * len(text.documents))
+        if text.identities[document] != avoided_identity:
+            break
+    first, end = text.documents[document]
+    first += int(rng.random() * (end - first))
+    start = text.sentences[first]
+    stop = bisect.bisect_left(text.sentences, start + target, first + 1, end)
+    return start, text.sentences[stop]

@@ -1,15 +1,48 @@
-"""Lays examples out in rows. A packed example has its own [CLS], positions and next-sentence label."""
+"""Lays examples out in rows. A packed example has its own special tokens, positions and next-sentence label."""
 
 import bisect
-from collections.abc import Iterable
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bertjax.data.sampling.examples import Example
-from bertjax.text.tokenizer import Tokenizer
+from bertjax.data.sampling.examples import Excerpt
+from bertjax.text.tokenizer import Template, Tokenizer
 
 Rows = dict[str, np.ndarray]
-ROW = 6  # The column of what `place` returns that holds each example's row.
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Excerpts, and where in the rows their examples go. Every field is an int32 array [examples]."""
+
+    # The fields of `Excerpt`.
+    a_start: np.ndarray
+    a_length: np.ndarray
+    b_start: np.ndarray
+    b_length: np.ndarray
+    is_random: np.ndarray
+    consumed: np.ndarray
+
+    size: np.ndarray  # In columns, with the special tokens.
+    row: np.ndarray
+    index_in_row: np.ndarray  # How many of the row's examples come before it.
+    column: np.ndarray  # Its first.
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    @property
+    def is_pair(self) -> np.ndarray:
+        return self.b_length > 0
+
+    def in_rows(self, start: int, stop: int) -> "Placement":
+        """The examples in these rows, which are numbered again from 0."""
+        inside = np.flatnonzero((start <= self.row) & (self.row < stop))
+        fields = {name: values[inside] for name, values in vars(self).items()}
+        fields["row"] -= start
+        return Placement(**fields)
 
 
 def examples_per_row(length: int) -> int:
@@ -17,54 +50,66 @@ def examples_per_row(length: int) -> int:
     return max(3, length // 64 - 1)
 
 
-def place(examples: Iterable[Example], rows: int, length: int, per_row: int) -> np.ndarray:
-    """Puts each example in the fullest row that has room, until one finds none of the `rows` rows.
-
-    Returns [examples, 9]: the fields of an `Example`, then its row, its place among that row's, and its first column.
-    """
-    placed = []
-    open_rows: list[tuple[int, int, int]] = []  # (free columns, row, examples in it), in order
-    opened = 0
-    for example in examples:
-        size = example[1] + example[3] + (3 if example[3] else 2)
-        index = bisect.bisect_left(open_rows, (size,))
-        if index < len(open_rows):
-            free, row, slot = open_rows.pop(index)
-        elif opened < rows:
-            free, row, slot = length, opened, 0
-            opened += 1
+def place(excerpts: Iterable[Excerpt], rows: int, length: int, per_row: int, template: Template) -> Placement:
+    """Puts each example in the fullest row that has room, until one finds none of the `rows` rows."""
+    pair_overhead = template.overhead(is_pair=True)
+    single_overhead = template.overhead(is_pair=False)
+    placed: list[Excerpt] = []
+    places: list[tuple[int, int, int, int]] = []
+    open_rows: list[tuple[int, int, int]] = []  # (free columns, row, examples in it), the fullest first.
+    rows_begun = 0
+    for excerpt in excerpts:
+        overhead = pair_overhead if excerpt.b_length else single_overhead
+        size = excerpt.a_length + excerpt.b_length + overhead
+        fullest_with_room = bisect.bisect_left(open_rows, (size,))
+        if fullest_with_room < len(open_rows):
+            free, row, index_in_row = open_rows.pop(fullest_with_room)
+        elif rows_begun < rows:
+            free, row, index_in_row = length, rows_begun, 0
+            rows_begun += 1
         else:
             break
-        placed.append((*example, row, slot, length - free))
-        if slot + 1 < per_row and free > size:
-            bisect.insort(open_rows, (free - size, row, slot + 1))
-    return np.array(placed, np.int32).reshape(-1, 9)
+        placed.append(excerpt)
+        places.append((size, row, index_in_row, length - free))
+        if index_in_row + 1 < per_row and free > size:
+            bisect.insort(open_rows, (free - size, row, index_in_row + 1))
+    return Placement(
+        **_by_field(placed, Excerpt._fields), **_by_field(places, ("size", "row", "index_in_row", "column"))
+    )
 
 
-def assemble(
-    tokens: np.ndarray, placed: np.ndarray, rows: int, length: int, per_row: int, tokenizer: Tokenizer
-) -> Rows:
+def assemble(tokens: np.ndarray, placed: Placement, rows: int, length: int, per_row: int, tokenizer: Tokenizer) -> Rows:
     """The encoder's inputs [rows, length] and the next-sentence arrays [rows, per_row] for what `place` returned."""
-    a_start, a_length, b_start, b_length, is_random, _, row, slot, column = placed.T
-    start = row * length + column
-    sizes = a_length + b_length + 2 + (b_length > 0)
-    input_ids = np.full(rows * length, tokenizer.pad_id, np.int32)
-    token_type_ids, example_ids, position_ids = (np.zeros(rows * length, np.int16) for _ in range(3))
+    template, is_pair = tokenizer.template, placed.is_pair
 
-    everything = ranges(start, sizes)
-    example_ids[everything] = np.repeat(slot + 1, sizes)
-    position_ids[everything] = everything - np.repeat(start, sizes)
-    input_ids[ranges(start + 1, a_length)] = tokens[ranges(a_start, a_length)]
-    second = ranges(start + a_length + 2, b_length)
-    input_ids[second] = tokens[ranges(b_start, b_length)]
-    input_ids[start] = tokenizer.cls_id
-    input_ids[start + a_length + 1] = input_ids[start + sizes - 1] = tokenizer.sep_id
-    token_type_ids[second] = 1
-    token_type_ids[start + sizes - 1] = b_length > 0
+    # Places count through all the rows, end to end. An example is: before, A, between, B, after.
+    start = placed.row * length + placed.column
+    a_start = start + len(template.before)
+    between_start = a_start + placed.a_length
+    b_start = between_start + len(template.between)
+    after_start = start + placed.size - len(template.after)
+    b_places = ranges(b_start, placed.b_length)
+    all_places = ranges(start, placed.size)
+
+    input_ids = np.full(rows * length, tokenizer.pad_id, np.int32)
+    _write_at_each(input_ids, start, template.before)
+    input_ids[ranges(a_start, placed.a_length)] = tokens[ranges(placed.a_start, placed.a_length)]
+    _write_at_each(input_ids, between_start[is_pair], template.between)
+    input_ids[b_places] = tokens[ranges(placed.b_start, placed.b_length)]
+    _write_at_each(input_ids, after_start, template.after)
+
+    token_type_ids = np.zeros(rows * length, np.int16)
+    token_type_ids[b_places] = template.second_type
+    _write_at_each(token_type_ids, after_start[is_pair], [template.second_type] * len(template.after))
+
+    example_ids = np.zeros(rows * length, np.int16)
+    example_ids[all_places] = np.repeat(placed.index_in_row + 1, placed.size)
+    position_ids = np.zeros(rows * length, np.int16)
+    position_ids[all_places] = all_places - np.repeat(start, placed.size)
 
     def by_example(values: np.ndarray | float, dtype: type) -> np.ndarray:
         table: np.ndarray = np.zeros((rows, per_row), dtype)
-        table[row, slot] = values
+        table[placed.row, placed.index_in_row] = values
         return table
 
     return {
@@ -72,12 +117,24 @@ def assemble(
         "token_type_ids": token_type_ids.reshape(rows, length),
         "example_ids": example_ids.reshape(rows, length),
         "position_ids": position_ids.reshape(rows, length),
-        "cls_positions": by_example(column, np.int32),
-        "next_sentence_labels": by_example(is_random, np.int32),
+        "cls_positions": by_example(placed.column, np.int32),
+        "next_sentence_labels": by_example(placed.is_random, np.int32),
         "next_sentence_weights": by_example(1.0, np.float32),
     }
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """range(start, start + length) for each pair, end to end."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    starts_in_result = np.cumsum(lengths) - lengths
+    return np.repeat(starts - starts_in_result, lengths) + np.arange(lengths.sum())
+
+
+def _by_field(records: Sequence[tuple[int, ...]], names: Sequence[str]) -> dict[str, np.ndarray]:
+    """An array for each field of some tuples."""
+    values = np.fromiter(itertools.chain.from_iterable(records), np.int32)  # np.array is slower on tuples.
+    return dict(zip(names, values.reshape(-1, len(names)).T, strict=True))
+
+
+def _write_at_each(array: np.ndarray, starts: np.ndarray, values: Sequence[int]) -> None:
+    for offset, value in enumerate(values):
+        array[starts + offset] = value

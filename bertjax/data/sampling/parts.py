@@ -1,12 +1,13 @@
-"""Parts: stretches of the store of about equal size, which are the unit of shuffling and of hold-out.
+"""Cuts the store into parts: stretches of about equal size, which are the unit of shuffling and of hold-out.
 
 A part starts at a document's start if one is near, and otherwise at a sentence's. So it holds several short documents
-or a piece of a long one, and three novels shuffle as well as a million articles. Parts need no index.
+or some of a long one, and three novels shuffle as well as a million articles. Parts need no index.
 """
 
 import bisect
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,65 +18,115 @@ from bertjax.errors import UserError
 PART_TOKENS = 4096
 MAX_HELD_OUT = 64
 
-Part = tuple[int, int]  # (source, index in it)
+
+class Part(NamedTuple):
+    source: int
+    number: int  # Among that source's parts, from 0.
+
+
+class _Neighbours(NamedTuple):
+    """The parts of a source that are numbered from `first` to before `stop`."""
+
+    source: int
+    first: int
+    stop: int
 
 
 class Parts:
-    def __init__(self, streams: Sequence[store.SourceTokens], held_out: float):
+    def __init__(self, sources: Sequence[store.SourceTokens], held_out: float):
         """`held_out` is the share kept for evaluation: at least two parts, at most `MAX_HELD_OUT`, or 0 for none."""
-        self.streams = streams
-        total = sum(map(len, streams))
-        self.size = min(PART_TOKENS, max(total // 32, min(256, total // 6), 8))  # A small corpus gets small parts.
-        self._counts = [max(len(stream) // self.size, 1) for stream in streams]
-        everything = sum(self._counts)
-        held = min(max(round(held_out * everything), 2), MAX_HELD_OUT) if held_out else 0
-        if everything <= held:
-            raise UserError(f"The corpus is too small to hold text out for evaluation: about {total} tokens in all.")
-        firsts = [0, *itertools.accumulate(self._counts)]
-        spaced = [(2 * index + 1) * everything // (2 * held) for index in range(held)]
-        self.held_out = [(source := bisect.bisect(firsts, at) - 1, at - firsts[source]) for at in spaced]
-        self._skipped = [[index for owner, index in self.held_out if owner == source] for source in range(len(streams))]
-        self.training_counts = [
-            count - len(skipped) for count, skipped in zip(self._counts, self._skipped, strict=True)
-        ]
+        self.sources = sources
+        tokens = sum(map(len, sources))
+        self.size = min(PART_TOKENS, max(tokens // 32, min(256, tokens // 6), 8))  # A small corpus gets small parts.
+        self._counts = [max(len(source) // self.size, 1) for source in sources]
+
+        total = sum(self._counts)
+        held_count = min(max(round(held_out * total), 2), MAX_HELD_OUT) if held_out else 0
+        if total <= held_count:
+            raise UserError(f"The corpus is too small to hold text out for evaluation: about {tokens} tokens in all.")
+        self.held_out = _evenly_spaced(held_count, self._counts)
+        self._held_out_numbers: list[list[int]] = [[] for _ in sources]
+        self.training_counts = list(self._counts)
+        for part in self.held_out:
+            self._held_out_numbers[part.source].append(part.number)
+            self.training_counts[part.source] -= 1
 
     def training_part(self, source: int, ordinal: int) -> Part:
-        for skipped in self._skipped[source]:
-            ordinal += skipped <= ordinal
-        return source, ordinal
+        """A source's part, counting only those that are not held out."""
+        number = ordinal
+        for held_out in self._held_out_numbers[source]:
+            if held_out <= number:
+                number += 1
+        return Part(source, number)
 
-    def read(self, runs: Iterable[Sequence[Part]]) -> Documents:
-        """The text of some runs of parts. Inside a run, a document carries on from one part into its neighbour."""
-        spans = []
-        for run in runs:
-            for _, neighbours in itertools.groupby(enumerate(run), lambda pair: pair[1][1] - pair[0]):
-                parts = [part for _, part in neighbours]
-                spans.append((parts[0][0], parts[0][1], parts[-1][1] + 1))
-        pieces = [self._span(*span) for span in spans]
-        stream = np.concatenate(pieces)
-        sentence, document = store.markers(stream.dtype)
-        marks = np.flatnonzero(stream >= sentence)
-        piece_starts = np.cumsum([0, *map(len, pieces)])
-        opens = np.flatnonzero((stream[marks] == document) | np.isin(marks, piece_starts))
-        owners = np.searchsorted(piece_starts, marks[opens], "right") - 1
-        offsets = marks[opens] - piece_starts[owners]
+    def read(self, sections: Iterable[Sequence[Part]]) -> Documents:
+        """The text of some sections. A section is one part, or a few of one source in their order.
+
+        Inside a section, a document carries on from one part into its neighbour.
+        """
+        reads = [neighbours for section in sections for neighbours in _merged(section)]
+        arrays = [self._read_stored(neighbours) for neighbours in reads]
+        read_starts = np.cumsum([0, *map(len, arrays)])
+        stored = np.concatenate(arrays)
+
+        sentence_marker, document_marker = store.markers(stored.dtype)
+        is_token = stored < sentence_marker
+        tokens = stored[is_token]
+        markers = np.flatnonzero(~is_token)  # Where each sentence's is.
+        sentence_starts = markers - np.arange(len(markers))
+        opens_document = (stored[markers] == document_marker) | np.isin(markers, read_starts)
+        first_sentences = np.flatnonzero(opens_document)
+
+        # A document is known by the read that brought it, and by where it is in that read.
+        document_starts = markers[first_sentences]
+        owners = np.searchsorted(read_starts, document_starts, "right") - 1
+        offsets = document_starts - read_starts[owners]
+        origins = zip(owners.tolist(), offsets.tolist(), strict=True)
         return Documents(
-            tokens=stream[stream < sentence],
-            sentences=[*(marks - np.arange(len(marks))).tolist(), len(stream) - len(marks)],
-            documents=list(itertools.pairwise([*opens.tolist(), len(marks)])),
-            identities=[
-                hash((spans[owner], offset)) for owner, offset in zip(owners.tolist(), offsets.tolist(), strict=True)
-            ],
+            tokens=tokens,
+            sentences=[*sentence_starts.tolist(), len(tokens)],
+            documents=list(itertools.pairwise([*first_sentences.tolist(), len(markers)])),
+            identities=[hash((reads[owner], offset)) for owner, offset in origins],
         )
 
-    def _span(self, source: int, first: int, stop: int) -> np.ndarray:
-        stream, reach = self.streams[source], self.size // 2
-        text = stream.read(first * self.size, (stop + 1) * self.size + store.MAX_SENTENCE_TOKENS)
-        sentence, document = store.markers(text.dtype)
+    def _read_stored(self, parts: _Neighbours) -> np.ndarray:
+        """What the store holds for these parts, markers included."""
+        # The last part ends where the next begins, which is only found by reading into that one.
+        stored = self.sources[parts.source].read(
+            parts.first * self.size, (parts.stop + 1) * self.size + store.MAX_SENTENCE_TOKENS
+        )
+        start = self._boundary(stored, 0)
+        if parts.stop == self._counts[parts.source]:
+            return stored[start:]
+        return stored[start : self._boundary(stored, (parts.stop - parts.first) * self.size)]
 
-        def boundary(at: int) -> int:
-            found = np.flatnonzero(text[at : at + reach] == document)
-            found = found if found.size else np.flatnonzero(text[at : at + store.MAX_SENTENCE_TOKENS + 1] >= sentence)
-            return at + int(found[0]) if found.size else len(text)
+    def _boundary(self, stored: np.ndarray, earliest: int) -> int:
+        """Where a part starts: at the next document if that is within half a part, or else at the next sentence."""
+        sentence_marker, document_marker = store.markers(stored.dtype)
+        ahead = stored[earliest:]
+        found = np.flatnonzero(ahead[: self.size // 2] == document_marker)
+        if not found.size:
+            found = np.flatnonzero(ahead[: store.MAX_SENTENCE_TOKENS + 1] >= sentence_marker)
+        return earliest + int(found[0]) if found.size else len(stored)
 
-        return text[boundary(0) : None if stop == self._counts[source] else boundary((stop - first) * self.size)]
+
+def _evenly_spaced(wanted: int, counts: Sequence[int]) -> list[Part]:
+    """The middle part of each of `wanted` equal shares of the corpus. `counts` has each source's number of parts."""
+    source_starts = [0, *itertools.accumulate(counts)]
+    chosen = []
+    for share in range(wanted):
+        middle = (2 * share + 1) * sum(counts) // (2 * wanted)
+        source = bisect.bisect(source_starts, middle) - 1
+        chosen.append(Part(source, middle - source_starts[source]))
+    return chosen
+
+
+def _merged(section: Sequence[Part]) -> list[_Neighbours]:
+    """A section's parts, with neighbours as one. A held-out part leaves a gap."""
+    merged: list[_Neighbours] = []
+    for part in section:
+        first = part.number
+        if merged and merged[-1].stop == part.number:
+            first = merged.pop().first
+        merged.append(_Neighbours(part.source, first, part.number + 1))
+    return merged

@@ -3,17 +3,26 @@
 import hashlib
 from collections.abc import Sequence
 
+_ROUNDS = 4
+
 
 def shuffled(position: int, size: int, seed: Sequence[int]) -> int:
     """The item at `position` of an endless order that visits `size` items once each epoch, differently each time."""
     epoch, index = divmod(position, size)
-    half = max(1, ((size - 1).bit_length() + 1) // 2)
-    mask, key = (1 << half) - 1, repr([*seed, epoch])
-    while True:  # A Feistel network permutes a range up to four times too large; step on until it lands inside.
-        left, right = index >> half, index & mask
-        for turn in range(4):
-            noise = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(noise, "little") & mask)
-        index = left << half | right
+    key = repr([*seed, epoch])
+    half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
+    while True:  # The range that is permuted is up to four times too large, so step on until the index lands inside.
+        index = _permuted(index, half_bits, key)
         if index < size:
             return index
+
+
+def _permuted(index: int, half_bits: int, key: str) -> int:
+    """A Feistel network: for each key, a permutation of the numbers that have twice `half_bits` bits."""
+    low_bits = (1 << half_bits) - 1
+    left, right = index >> half_bits, index & low_bits
+    for turn in range(_ROUNDS):
+        digest = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+        noise = int.from_bytes(digest, "little") & low_bits
+        left, right = right, left ^ noise
+    return left << half_bits | right

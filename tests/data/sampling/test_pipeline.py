@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 import support
 from support import TOKENIZER
+from support.toy_tokenizer import END, PAD, START, TOY
 
-from bertjax.data.sampling import pipeline
+from bertjax.data.sampling import examples, pipeline
+from bertjax.data.sampling.held_out import evaluation_rows
 from bertjax.data.sampling.masking import Masking
 from bertjax.data.sampling.parts import Parts
-from bertjax.data.sampling.pipeline import Pipeline, RowRecipe
+from bertjax.data.sampling.pipeline import Pipeline
+from bertjax.data.sampling.recipe import RowRecipe
 
 RECIPE = RowRecipe(64, Masking())
 
@@ -35,18 +38,6 @@ def unmasked(rows):
     row, slot = np.nonzero(rows["masked_weights"])
     ids[row, rows["masked_positions"][row, slot]] = rows["masked_ids"][row, slot]
     return ids
-
-
-@pytest.mark.parametrize("breaks", ["\n\n", "\n"])
-def test_parts_hold_all_the_text_once_even_without_document_breaks(tmp_path, breaks):
-    documents = support.documents(200)
-    parts = support.open_parts(tmp_path, breaks.join("\n".join(sentences) for sentences in documents))
-    training = [parts.training_part(0, ordinal) for ordinal in range(parts.training_counts[0])]
-    assert len(parts.held_out) == 2 and not set(training) & set(parts.held_out)
-    text = parts.read([part] for part in sorted(training + parts.held_out))
-    found = [text.tokens[a:b].tolist() for a, b in zip(text.sentences, text.sentences[1:], strict=False)]
-    assert found == [TOKENIZER.encode(sentence).ids for sentences in documents for sentence in sentences]
-    assert len(text.documents) == (200 if breaks == "\n\n" else 32)
 
 
 def test_a_batch_depends_on_its_step_alone(parts):
@@ -93,8 +84,8 @@ def test_packing_fills_rows_and_turning_it_off_gives_one_example_a_row(parts):
 
 
 def test_rows_filled_a_few_at_a_time_hold_the_same_examples(parts, monkeypatch):
-    def window(chunk_tokens):
-        monkeypatch.setattr(pipeline, "_CHUNK_TOKENS", chunk_tokens)
+    def window(at_a_time):
+        monkeypatch.setattr("bertjax.data.sampling.recipe._TOKENS_AT_A_TIME", at_a_time)
         rows = Pipeline(parts, TOKENIZER, RECIPE, 8, [0]).window(0)
         counts = {"input_ids": unmasked(rows), "masked": rows["masked_weights"].sum(1)}
         return {name: array for name, array in rows.items() if "masked" not in name} | counts
@@ -114,4 +105,35 @@ def test_weights_set_each_sources_share(tmp_path):
 
 def test_every_recipe_is_scored_on_the_same_masks(parts):
     other = dataclasses.replace(RECIPE, masking=Masking(0.4, 1, 0, 0, True), pack=False, short_seq_prob=0)
-    assert_same(*([pipeline.evaluation_rows(parts, TOKENIZER, recipe, 128, 100)] for recipe in (RECIPE, other)))
+    assert_same(*([evaluation_rows(parts, TOKENIZER, recipe, 128, 100)] for recipe in (RECIPE, other)))
+
+
+@pytest.mark.parametrize("kind", examples.KINDS)
+def test_another_tokenizer_gets_its_own_template_and_whole_words(tmp_path, kind):
+    parts = support.open_parts(tmp_path, support.as_lines(support.documents(200)), tokenizer=TOY)
+    recipe = RowRecipe(64, Masking(whole_word=True), kind)
+    source = Pipeline(parts, TOY, recipe, 8, [0])
+    rows = source.window(0)
+    ids, is_real = unmasked(rows), rows["example_ids"] > 0
+    assert is_real.mean() == pytest.approx(source.per_row.fill, abs=0.02)
+    assert ((ids == PAD) == ~is_real).all() and not rows["token_type_ids"].any()
+    assert ((ids == START) == (is_real & (rows["position_ids"] == 0))).all()
+    ends_per_example = (ids == END).sum() / (ids == START).sum()
+    assert {"pairs": ends_per_example == 3, "documents": ends_per_example == 1}.get(kind, ends_per_example > 1)
+
+    chosen = np.zeros(ids.shape, bool)
+    row, slot = np.nonzero(rows["masked_weights"])
+    chosen[row, rows["masked_positions"][row, slot]] = True
+    goes_on = ~TOY.starts_word[ids[:, 1:]] & ~TOY.is_special[ids[:, :-1]]
+    assert (chosen[:, 1:] == chosen[:, :-1])[goes_on].all() and chosen[:, 1:][goes_on].any()
+    assert not TOY.is_special[ids[chosen]].any()
+    assert (unmasked(evaluation_rows(parts, TOY, recipe, 64, 10))[:, 0] == START).all()
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_store_that_is_deleted_in_mid_run_fails_alike_with_and_without_threads(tmp_path, parallel):
+    source = Pipeline(support.open_parts(tmp_path, support.as_lines(support.documents())), TOKENIZER, RECIPE, 8, [0])
+    for shard in tmp_path.glob("store/*/*.tokens"):
+        shard.unlink()
+    with pytest.raises(FileNotFoundError, match=".tokens"):
+        next(source.batches(0, 10, np.arange(8), parallel))

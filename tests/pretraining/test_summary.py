@@ -3,6 +3,10 @@ import re
 
 import pytest
 import support
+from support.toy_tokenizer import TOY
+
+from bertjax.data.sampling.pipeline import Yield
+from bertjax.pretraining import summary
 
 SENTENCES = sum(support.documents(25), [])
 
@@ -46,3 +50,11 @@ def test_a_break_after_every_sentence_refuses_next_sentence_training_and_offers_
 def test_warnings_name_the_key_to_change(prepare, text, warning):
     code, log = prepare(text)
     assert code == 0 and re.search(f"warning: .*{warning}", log)
+
+
+def test_the_report_speaks_in_the_tokenizers_own_pieces(tmp_path):
+    parts = support.open_parts(tmp_path, "Bans bel.\nDirings xyz.\n\n" * 100, tokenizer=TOY)
+    report = summary.summarize(parts, TOY, [(10, Yield(examples=1, fill=1, true_pairs=0.5, epochs=0.1))])
+    (source,), (warning,) = report["sources"], report["warnings"]
+    assert source["sample"].startswith("bans bel. | dirings<unk> | bans")
+    assert report["pieces_per_word"] == 2 and "are <unk>." in warning
