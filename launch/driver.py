@@ -1,40 +1,28 @@
-"""`up`: creates a slice, starts its workers, follows them, and replaces the slice until the run ends."""
+"""`up`: creates a slice, follows it, and replaces it until the run ends. `down`: ends a run from outside."""
 
 import re
-import shlex
-import sys
+import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
+import deletion
 import gcloud
 import preflight
-import worker
-from gcloud import GcloudError, LaunchError, say
-from job import CHECKOUT, Job
+from following import Follower
+from gcloud import GcloudError, LaunchError, LoginExpired, News, say
+from job import Job
 from records import FAILED, FINISHED, LOST, STOPPED, Launch, Result, newest_step
-from slices import ABSENT, BROKEN, READY, Request, Slice, State
+from slices import ABSENT, BROKEN, Request, Slice, State
+from starting import Starter
 
 NO_CAPACITY = re.compile("no more capacity|insufficient capacity|RESOURCE_POOL_EXHAUSTED|STOCKOUT", re.IGNORECASE)
-START_TRIES = 6
-PARALLEL_SSH = 8
+LOG_TAIL_LINES = 40
 
-
-def show(text: bytes) -> None:
-    sys.stdout.buffer.write(text)
-    sys.stdout.buffer.flush()
-
-
-def start_script(launch: Launch, index: int | str, hosts: int | str) -> str:
-    """Returns the shell command that starts a worker. It is safe to repeat, even while an earlier copy still runs."""
-    folder = launch.folder_on_worker
-    fetch = shlex.join(["gcloud", "storage", "cp", launch.url("code.tar.gz"), "code.tar.gz"])
-    unpack = f"test -e unpacked || {{ {fetch} && tar -xzf code.tar.gz && touch unpacked; }}"
-    return (
-        f"mkdir -p {folder} && cd {folder} && (flock 9 && {unpack}) 9>unpack.lock"
-        f' && python3 "$PWD/launch/worker.py" {launch.id} {index} {hosts}'
-    )
+T = TypeVar("T")
 
 
 @dataclass
@@ -45,71 +33,68 @@ class Driver:
     retries: int
     poll: float
     patience: float
-    max_wait: float
     ssh_flags: list[str]
+    skip_check: bool
+    token: str | None = None  # For Hugging Face.
 
     # What an interruption would leave behind.
+    has_looked: bool = False  # For the slice of an earlier `up`.
     has_slice: bool = False
-    is_training: bool = False
+    follower: Follower | None = None
 
     def new_launch(self) -> Launch:
-        return Launch.new(self.job.workdir, self.job.fingerprint(self.request.hardware.name, self.request.spot))
-
-    def create_commands(self, launch: Launch) -> list[list[str]]:
-        return self.slice.create_commands(self.request, launch, idle_seconds=3 * self.patience)
+        return Launch.new(self.job.workdir, self.job.fingerprint(self.request.tpu.name, self.request.spot))
 
     def up(self, launch: Launch | None, inputs: dict[str, str]) -> Result:
         """Sees the run through, starting from the launch that `rejoin` found, if any."""
-        if not launch:
+        # Packed once, so that later edits to the checkout cannot change the run at its next preemption.
+        if launch:
+            bundle = gcloud.read(launch.url("code.tar.gz")) or self.pack()
+        else:
             if result := self.finished_earlier():
                 return result
             preflight.check_inputs_exist(inputs)
-        # Packed once, so that later edits to the checkout cannot change the run at its next preemption.
-        billed = self.slice.resources[0]
-        settings = {"retries": self.retries, "poll": self.poll, "patience": self.patience}
-        bundle = self.job.bundle({**settings, "describe": billed.describe, "delete": billed.delete})
-        if launch:
-            bundle = gcloud.read(launch.url("code.tar.gz")) or bundle
-        best_step, stalls = None, 0
+            preflight.check_addresses(self.slice, self.request)
+            bundle = self.pack()
+            launch = self.upload(bundle)
+        best_step, stalls = newest_step(self.job.workdir), 0
         while True:
             result = None
-            if not launch:
-                launch = self.new_launch()
-                self.upload(launch, bundle)
-            if best_step is None:
-                best_step = newest_step(self.job.workdir)
             if not self.has_slice:
                 result = self.create(launch)
             result = result or self.follow(launch)
             self.finish(launch, result)
             if result.outcome != LOST:
                 return result
-            step = newest_step(self.job.workdir)
-            best_step, stalls = max(best_step, step), 0 if step > best_step else stalls + 1
+            step = self.once_logged_in(newest_step, self.job.workdir)
+            stalls = 0 if step > best_step else stalls + 1
+            best_step = max(best_step, step)
             if stalls > self.retries:
                 return Result(FAILED, f"{stalls} slices in a row were lost with no new checkpoint; {result.reason}")
             say(f"Lost the slice: {result.reason}. Asking for another, to resume from step {step}.")
             time.sleep(self.poll * stalls)
-            launch = None
+            launch = self.once_logged_in(self.upload, bundle)
 
     def rejoin(self) -> Launch | None:
         """Returns the launch that an earlier `up` left running, or else clears away what it left."""
         state, name = self.slice.state(), self.slice.name
+        is_live = state.launch and state.phase != BROKEN and not state.launch.result()
+        self.has_looked = True
         if state.phase != ABSENT and not state.launch:
             raise LaunchError(
                 f"{name} exists in {self.slice.zone} and this launcher did not create it. Rename the run."
             )
-        if state.launch and state.phase != BROKEN and not state.launch.result():
+        if state.launch and is_live:
             if state.launch.fingerprint != self.new_launch().fingerprint:
                 raise LaunchError(
                     f"{name} is in use by a run with another config, workdir or slice type, in {state.launch.workdir}. "
-                    f"Choose another name, or end that run with `{self.own_command('down')}`."
+                    f"Choose another name, or end that run with `{self.slice.own_command('down')}`."
                 )
-            say(f"Rejoining {name}, which keeps the code that it was started with.")
             self.has_slice = True
+            say(f"Rejoining {name}, which keeps the code that it was started with.")
             return state.launch
         self.has_slice = state.phase != ABSENT
-        self.slice.delete(None, self.poll, self.patience)
+        deletion.delete(self.slice, None, self.poll, self.patience)
         self.has_slice = False
         return None
 
@@ -117,152 +102,113 @@ class Driver:
         """Saves renting a slice only to have the trainer say that there is nothing to do."""
         with suppress(GcloudError):  # The upload that follows explains a bad bucket.
             last = Launch.newest(self.job.workdir)
-            result = last.result() if last and last.fingerprint == self.new_launch().fingerprint else None
+            if not last or last.fingerprint != self.new_launch().fingerprint:
+                return None
+            result = last.result()
             if result and result.outcome == FINISHED and gcloud.names(f"{self.job.workdir}/model"):
                 return Result(FINISHED, "this run had already finished, so no slice was created")
         return None
 
-    def upload(self, launch: Launch, bundle: bytes) -> None:
+    def pack(self) -> bytes:
+        slice = self.slice
+        settings = {
+            "retries": self.retries,
+            "poll": self.poll,
+            "patience": self.patience,
+            "slice": {"api": slice.api, "project": slice.project, "zone": slice.zone, "name": slice.name},
+            "how_to_stop_paying": slice.how_to_stop_paying,
+        }
+        return self.job.bundle(settings)
+
+    def upload(self, bundle: bytes) -> Launch:
+        """Returns a new launch, with all that its workers need in the workdir."""
+        launch = self.new_launch()
         try:
             gcloud.write(launch.url("code.tar.gz"), bundle)
+            if not self.skip_check and not launch.job_passed_check():
+                launch.write_check_wanted()
+        except LoginExpired:
+            raise
         except GcloudError as error:
             raise LaunchError(f"Cannot write to {launch.workdir}, so no slice was created: {error}") from None
+        return launch
 
     def create(self, launch: Launch) -> Result | None:
-        say(f"Creating {self.slice.name} ({self.request.hardware.name}) in {self.slice.zone}.")
         self.has_slice = True
-        try:
-            for command in self.create_commands(launch):
-                gcloud.run(command)
-        except GcloudError as error:
-            return Result(LOST if NO_CAPACITY.search(str(error)) else FAILED, f"the slice was not created: {error}")
+        say(f"Creating {self.slice.name} ({self.request.tpu.name}) in {self.slice.zone}.")
+        say(f"  {self.slice.how_to_stop_paying}")  # Now, since a killed process cannot say it later.
+        with tempfile.TemporaryDirectory(prefix="bertjax-") as folder:
+            script = Path(folder) / "startup.sh"
+            script.write_text(self.slice.startup_script(launch, idle_seconds=3 * self.patience))
+            try:
+                for command in self.slice.create_commands(self.request, launch, script):
+                    self.once_logged_in(gcloud.run, command)
+            except GcloudError as error:
+                outcome = LOST if NO_CAPACITY.search(str(error)) else FAILED
+                return Result(outcome, f"the slice was not created: {error}")
         return None
 
     def follow(self, launch: Launch) -> Result:
-        """Starts the workers once the slice is ready, and prints worker 0's log until the launch ends."""
-        began = heard = time.monotonic()
-        last_beat, last_news, shown, failed_starts = None, "", 0, 0
-        while True:
-            try:
-                # The state comes first: workers write their result and then delete the slice, so a slice that is
-                # gone with no result was taken away.
-                state, result = self.slice.state(), launch.result()
-                beat = launch.heartbeat() if self.is_training or result else {}
-                if beat.get("log_bytes", 0) > shown:
-                    show(text := gcloud.read(launch.log_url(0), shown))
-                    shown += len(text)
-                if result:
-                    return result
-                if state.phase == ABSENT or state.launch != launch:
-                    return Result(LOST, "it was deleted")
-                if state.phase == BROKEN:
-                    return Result(LOST, f"it is {state.detail}")
-                if (news := f"{self.slice.name}: {state.detail}") != last_news:
-                    say(last_news := news)
-                if beat != last_beat or not self.is_training:
-                    last_beat, heard = beat, time.monotonic()
-                if self.is_training:
-                    if time.monotonic() - heard > 2 * self.patience:
-                        return Result(LOST, "worker 0 stopped answering")
-                elif state.phase != READY:
-                    if time.monotonic() - began > self.max_wait:
-                        return Result(FAILED, f"no capacity within --max-wait; the slice was {state.detail}")
-                elif not (problem := self.start(launch, state)):
-                    self.is_training = True
-                    say(f"All {len(state.workers)} workers are started. The run no longer needs this machine to end.")
-                elif (failed_starts := failed_starts + 1) == START_TRIES:
-                    return Result(FAILED, problem)
-                elif failed_starts == 1:
-                    say(f"Trying again, since {problem}")
-            except GcloudError as error:
-                # An outage on this side says nothing about the run, and must never cost it its slice.
-                heard = time.monotonic()
-                if (news := f"Cannot reach Google Cloud, and will keep trying: {error}") != last_news:
-                    say(last_news := news)
-            time.sleep(self.poll)
-
-    def start(self, launch: Launch, state: State) -> str | None:
-        """Starts the workers that have not been started. Returns what went wrong, if anything."""
-
-        def start_one(index: int) -> str | None:
-            script = start_script(launch, index, len(state.workers))
-            command = self.slice.ssh_command(state.workers[index], script) + self.ssh_flags
-            try:
-                output = gcloud.run(command, with_stderr=True).decode(errors="replace").strip()
-            except GcloudError as error:
-                output = str(error)
-            # For TPUs gcloud runs ssh in threads, and can exit with 0 although it reached no one.
-            return None if worker.STARTED in output else f"worker {index} could not be started: {output}"
-
-        pending = sorted(set(range(len(state.workers))) - launch.started())
-        # The first connection makes and registers the ssh key, which several at once would race to do.
-        if pending and (problem := start_one(pending[0])):
-            return problem
-        pool = ThreadPoolExecutor(PARALLEL_SSH)
-        try:
-            return next(iter([problem for problem in pool.map(start_one, pending[1:]) if problem]), None)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        starter = Starter(self.slice, launch, self.ssh_flags, self.token, self.patience)
+        self.follower = Follower(self.slice, launch, starter, self.request.max_wait, self.poll, self.patience)
+        return self.follower.follow()
 
     def finish(self, launch: Launch, result: Result) -> None:
-        with suppress(GcloudError):  # Whatever happens here, the slice has to go.
+        self.follower = None
+        # Whatever happens in these two steps, the slice has to go.
+        with suppress(GcloudError):
             launch.write_result(result)
-            if result.worker:
-                say(f"The end of worker {result.worker}'s log:")
-                show(b"".join(gcloud.read(launch.log_url(result.worker)).splitlines(keepends=True)[-40:]))
-        self.is_training = False
-        self.slice.delete(launch, self.poll, self.patience)
+        if result.worker:  # Not for worker 0, whose log has been shown all along.
+            self.show_end_of_log(launch, result.worker)
+        deletion.delete(self.slice, launch, self.poll, self.patience)
         self.has_slice = False
 
-    def own_command(self, verb: str) -> str:
-        words = ["python", sys.argv[0], verb, self.slice.name, *self.slice.location, f"--api={self.slice.api}"]
-        return shlex.join(words)
+    def show_end_of_log(self, launch: Launch, worker: int) -> None:
+        try:
+            lines = gcloud.read(launch.log_url(worker)).splitlines(keepends=True)
+        except GcloudError as error:
+            say(f"Warning: could not read worker {worker}'s log: {error}")
+            return
+        say(f"The end of worker {worker}'s log:")
+        gcloud.show(b"".join(lines[-LOG_TAIL_LINES:]))
+
+    def once_logged_in(self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls a function, waiting for the user whenever the login has expired."""
+        news = News()
+        while True:
+            try:
+                return function(*arguments)
+            except LoginExpired as error:
+                news.say(f"{error} Do so in another terminal, and this command will carry on.")
+                time.sleep(self.poll)
 
     def what_is_left(self) -> str:
-        slice = f"{self.slice.name} ({self.request.hardware.name}) in {self.slice.zone}"
+        slice = f"{self.slice.name} ({self.request.tpu.name}) in {self.slice.zone}"
+        stop = self.slice.how_to_stop_paying
+        if not self.has_looked:
+            return f"This command created nothing. If an earlier one left {slice}, that may be BILLING.\n  {stop}"
         if not self.has_slice:
             return "Nothing that this command created is running or billing."
-        if self.is_training:
+        if not self.follower or not self.follower.workers_started:
+            news = f"{slice} may STILL EXIST, perhaps with no training on it. It is BILLING, or will be once it is up."
+        elif self.follower.releases_itself:
             news = (
                 f"{slice} is STILL RUNNING AND BILLING. Training goes on, and the slice releases itself when the run "
                 "ends, but nothing replaces it after a preemption."
             )
         else:
-            news = f"{slice} may STILL EXIST, with no training on it. It is BILLING, or will be once it gets capacity."
-        return f"{news}\n  To carry on, repeat this command.\n  To stop paying: {self.own_command('down')}"
-
-    def print_commands(self, inputs: dict[str, str]) -> None:
-        """Prints what `up` runs when nothing goes wrong."""
-        launch, workdir, resources = self.new_launch(), self.job.workdir, self.slice.resources
-        plan = [["python", *preflight.plan_arguments(self.job, self.request.hardware.name)]]
-        lookups = [resource.describe for resource in resources]
-        listings = [f"{workdir}/launch/", *inputs, f"{workdir}/checkpoints/"]
-        ssh = self.slice.ssh_command("WORKER", start_script(launch, "INDEX", "HOSTS")) + self.ssh_flags
-        followed = (launch.url("result.json"), launch.url("heartbeat.json"), launch.log_url(0))
-        steps = {
-            "Check the run": ([] if self.job.is_finetuning else plan) + lookups + [*map(gcloud.list_command, listings)],
-            "Upload the checkout": [gcloud.write_command(launch.url("code.tar.gz"))],
-            "Create the slice": self.create_commands(launch),
-            "Wait until it is ready": [lookups[0], self.slice.members_command],
-            "Start each worker": [gcloud.list_command(launch.url("started/")), ssh],
-            "On each worker, detached": [worker.INSTALL, self.job.command],
-            "Follow": [*map(gcloud.read_command, followed)],
-            "Record the result": [gcloud.write_command(launch.url("result.json"), "--no-clobber")],
-            "Delete what was created. After a preemption, go back to the upload": [r.delete for r in resources],
-        }
-        for title, commands in steps.items():
-            print(f"# {title}", *map(shlex.join, commands), "", sep="\n")
-        script = (CHECKOUT / worker.INSTALL[1]).read_text().splitlines()
-        print(f"# {worker.INSTALL[1]} is:", *(f"#   {line}".rstrip() for line in script), sep="\n")
+            news = (
+                f"{slice} is STILL RUNNING AND BILLING. Training goes on, but the slice has not shown that it can "
+                "delete itself, so it may go on billing after the run ends."
+            )
+        return f"{news}\n  To carry on, repeat this command.\n  {stop}"
 
 
 def down(slice: Slice, state: State, poll: float, patience: float) -> None:
-    if state.phase != ABSENT and not state.launch:
-        raise LaunchError(f"This launcher did not create {slice.name}, and so does not delete it.")
     if state.launch:
         try:
             # An `up` that is following would otherwise take the deletion for a preemption.
             state.launch.write_result(Result(STOPPED, "`down` deleted the slice"))
         except GcloudError as error:
             say(f"Warning: interrupt any `up` that follows this run, since it could not be told to stop: {error}")
-    slice.delete(None, poll, patience)
+    deletion.delete(slice, None, poll, patience)

@@ -9,6 +9,13 @@ from typing import Any
 # A connection that was open when the laptop went to sleep may never time out by itself.
 TIMEOUT_SECONDS = 900
 
+# Not "a problem refreshing your tokens" or the advice to log in: gcloud also says those when the network is down.
+_LOGIN_EXPIRED = re.compile(
+    "reauthenticat|invalid_grant|not currently have an active account|not have any valid credentials", re.IGNORECASE
+)
+_PRECONDITION_FAILED = re.compile("HTTPError 412|pre-?conditions? you specified")
+_NOT_FOUND = re.compile("NOT_FOUND|not found|matched no objects")
+
 
 class LaunchError(Exception):
     """A problem that the user is told about in one message, without a traceback."""
@@ -22,8 +29,33 @@ class NotFound(GcloudError):
     """The resource or object does not exist. Any other error says nothing either way."""
 
 
+class AlreadyExists(GcloudError):
+    """A write with --no-clobber met an object."""
+
+
+class LoginExpired(GcloudError):
+    """Nothing will work until the user logs in again."""
+
+
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+class News:
+    """Says a message unless it was the last one said, so that a loop does not repeat itself."""
+
+    def __init__(self) -> None:
+        self._last = ""
+
+    def say(self, message: str) -> None:
+        if message != self._last:
+            say(message)
+        self._last = message
+
+
+def show(log: bytes) -> None:
+    sys.stdout.buffer.write(log)
+    sys.stdout.buffer.flush()
 
 
 def run(command: list[str], stdin: bytes = b"", with_stderr: bool = False) -> bytes:
@@ -37,9 +69,18 @@ def run(command: list[str], stdin: bytes = b"", with_stderr: bool = False) -> by
     if done.returncode == 0:
         return done.stdout + done.stderr if with_stderr else done.stdout
     message = done.stderr.decode(errors="replace").strip() or f"gcloud exited with code {done.returncode}."
-    if re.search("NOT_FOUND|not found|matched no objects", message):
-        raise NotFound(message)
-    raise GcloudError(message)
+    raise _error(message)
+
+
+def _error(message: str) -> GcloudError:
+    if _LOGIN_EXPIRED.search(message):
+        cause = message.splitlines()[0]
+        return LoginExpired(f"gcloud's login has expired or is missing. Run `gcloud auth login`. ({cause})")
+    if _PRECONDITION_FAILED.search(message):
+        return AlreadyExists(message)
+    if _NOT_FOUND.search(message):
+        return NotFound(message)
+    return GcloudError(message)
 
 
 def describe(command: list[str]) -> Any:
@@ -76,10 +117,16 @@ def read(url: str, offset: int = 0) -> bytes:
         return b""
 
 
-def names(folder: str) -> list[str]:
-    """Returns the names directly inside a folder; none if it does not exist."""
+def matches(pattern: str) -> list[str]:
+    """Returns the lines that `gcloud storage ls` prints for a URL or a pattern; none if nothing matches."""
     try:
-        lines = run(list_command(folder + "/")).decode(errors="replace").splitlines()
+        listing = run(list_command(pattern))
     except NotFound:
         return []
-    return [name for line in lines if (name := line.removeprefix(folder).strip("/"))]
+    return [line for line in listing.decode(errors="replace").splitlines() if line]
+
+
+def names(folder: str) -> list[str]:
+    """Returns the names directly inside a folder; none if it does not exist."""
+    found = [url.removeprefix(folder).strip("/") for url in matches(f"{folder}/")]
+    return [name for name in found if name]

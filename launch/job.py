@@ -16,6 +16,8 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 # Naming what goes, and not what stays, keeps a stray corpus or key file off the bucket.
 SHIPPED = ("bertjax", "configs", "launch", "pyproject.toml", "requirements.lock", "README.md", "LICENSE", "NOTICE")
 
+CHECK_REPORT = "check.json"
+
 
 def is_shipped(path: Path) -> bool:
     path = path.resolve()
@@ -60,9 +62,16 @@ class Job:
     @property
     def command(self) -> list[str]:
         """The trainer's command line, run from the unpacked checkout."""
-        module = "bertjax.finetune" if self.is_finetuning else "bertjax.train"
+        return self._command("bertjax.finetune" if self.is_finetuning else "bertjax.train")
+
+    @property
+    def check_command(self) -> list[str]:
+        return self._command("bertjax.check", "--output", CHECK_REPORT)
+
+    def _command(self, module: str, *flags: str) -> list[str]:
         config = self.config_on_worker + self.config_argument
-        return [".venv/bin/python", "-m", module, "--config", config, "--workdir", self.workdir, *self.overrides]
+        run = ["--config", config, "--workdir", self.workdir]
+        return [".venv/bin/python", "-m", module, *run, *flags, *self.overrides]
 
     def fingerprint(self, *hardware: object) -> str:
         """Tells a repeated `up`, which rejoins the run, from a different one under the same name."""
@@ -77,7 +86,8 @@ class Job:
                     archive.add(CHECKOUT / name, name, filter=lambda x: None if "__pycache__" in x.name else x)
             if not is_shipped(self.config):
                 archive.add(self.config, self.config_on_worker)
-            data = json.dumps({"command": self.command, "workdir": self.workdir, **settings}, indent=2).encode()
+            job = {"command": self.command, "check": self.check_command, "workdir": self.workdir, **settings}
+            data = json.dumps(job, indent=2).encode()
             entry = tarfile.TarInfo("job.json")
             entry.size = len(data)
             archive.addfile(entry, io.BytesIO(data))

@@ -11,9 +11,18 @@ from pathlib import Path
 import gcloud
 from gcloud import LaunchError, say
 from job import CHECKOUT, Job, is_shipped
+from slices import Request, Slice
 
 MODEL_KEYS = ("init", "data.vocab")
 PATH_KEYS = (*MODEL_KEYS, "data.corpus", "data.store", "data.path")
+PLAN_NEEDS = ("jax", "flax", "ml_collections", "etils", "orbax")
+WILDCARD = re.compile(r"[*?[]")
+
+ADDRESS_QUOTA = "IN_USE_ADDRESSES"
+ADDRESS_ADVICE = (
+    f"Each host takes an external address. Raise the region's {ADDRESS_QUOTA} quota, or do without: set up Cloud NAT, "
+    "and add `--tunnel-through-iap -- --internal-ips` (`--no-address` with --api group)."
+)
 
 
 def check(job: Job, tpu: str) -> dict[str, str]:
@@ -41,21 +50,61 @@ def check(job: Job, tpu: str) -> dict[str, str]:
 def check_inputs_exist(inputs: dict[str, str]) -> None:
     for url, key in inputs.items():
         try:
-            # A TF1 checkpoint is named by the prefix of its files.
-            gcloud.run(gcloud.list_command(url + "*" if ".ckpt" in url else url))
-        except gcloud.NotFound:
-            raise LaunchError(f"{key}: {url} does not exist.") from None
+            found = gcloud.matches(listing_for(url, key))
         except gcloud.GcloudError as error:
             # The workers have their own account, which may be able to read what this one cannot.
             say(f"Warning: could not check {key}: {error}")
+            continue
+        if not WILDCARD.search(url):
+            if not found:
+                raise LaunchError(f"{key}: {url} does not exist.")
+        elif all(is_hidden(match) for match in found):
+            hint = " ** stands for any folders only between slashes, as in /**/*.txt." if "**" in url else ""
+            raise LaunchError(f"{key}: {url} matches nothing, or only hidden files.{hint}")
+
+
+def listing_for(url: str, key: str) -> str:
+    """Returns what to ask gcloud for, so that it finds what the trainer will."""
+    if key in MODEL_KEYS and ".ckpt" in url:
+        return f"{url}*"  # A TF1 checkpoint is named by the prefix of its files.
+    # For gcloud ** always crosses folders. In a glob it does so only as a whole part of the path.
+    parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in url.split("/")]
+    return "/".join(parts)
+
+
+def is_hidden(url: str) -> bool:
+    """Whether the trainer skips a match. gcloud ends a matching folder's line with "/:"."""
+    name = url.removesuffix(":").rstrip("/").rpartition("/")[2]
+    return name.startswith((".", "~$")) or name.endswith("~")
+
+
+def check_addresses(slice: Slice, request: Request) -> None:
+    """Google finds a lack of addresses only after the wait for capacity."""
+    if not request.takes_external_addresses:
+        return
+    try:
+        region = gcloud.describe(slice.region_command) or {}
+    except gcloud.GcloudError as error:
+        say(f"Warning: could not check the quota of external addresses: {error}")
+        return
+    for quota in region.get("quotas", []):
+        if quota.get("metric") != ADDRESS_QUOTA:
+            continue
+        hosts, limit, used = request.tpu.hosts, int(quota["limit"]), int(quota.get("usage", 0))
+        facts = f"{request.tpu.name} has {hosts} hosts, and {slice.region} allows {limit} external addresses"
+        if hosts > limit:
+            raise LaunchError(f"{facts}. Nothing was created. {ADDRESS_ADVICE}")
+        if hosts > limit - used:  # They may be free again by the time that capacity comes.
+            say(f"Warning: {facts}, of which {used} are in use. {ADDRESS_ADVICE}")
 
 
 def python_with_bertjax() -> str | None:
     # Importing bertjax proves nothing: it succeeds in the checkout even when no dependency is there.
-    python, probe = CHECKOUT / ".venv/bin/python", "import importlib.metadata as m; m.version('bertjax')"
-    if python.exists() and subprocess.run([python, "-c", probe], capture_output=True).returncode == 0:
-        return str(python)
-    return sys.executable if find_spec("bertjax") and find_spec("jax") else None
+    probe = "import importlib.metadata as m; m.version('bertjax')"
+    own = CHECKOUT / ".venv/bin/python"
+    if own.exists() and subprocess.run([own, "-c", probe], capture_output=True).returncode == 0:
+        return str(own)
+    return sys.executable if all(map(find_spec, PLAN_NEEDS)) else None
 
 
 def plan_arguments(job: Job, tpu: str) -> list[str]:

@@ -1,21 +1,25 @@
 """A slice as a queued resource or as a Compute Engine instance group: the gcloud commands, and the states."""
 
+import math
 import re
 import shlex
-import time
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import gcloud
-from gcloud import GcloudError, LaunchError
-from hardware import Hardware
+from gcloud import LaunchError
+from hardware import TpuType
 from records import Launch
 
 ABSENT, WAITING, READY, BROKEN = "absent", "waiting", "ready", "broken"
 
 # The workers write to the bucket and delete their own slice; Compute Engine's default scopes allow neither.
 SCOPES = "--scopes=https://www.googleapis.com/auth/cloud-platform"
+
+GUARD_FILES = ("vm.py", "guard.py")
 
 
 class State(NamedTuple):
@@ -47,22 +51,34 @@ class Resource(NamedTuple):
 class Request:
     """What to create."""
 
-    hardware: Hardware
+    tpu: TpuType
     spot: bool
+    max_wait: float  # Seconds; infinite for no limit.
     gcloud_flags: list[str]
 
     @property
-    def replaces_startup_script(self) -> bool:
-        return any(flag.split("=")[0] == "--metadata" or "startup-script" in flag for flag in self.gcloud_flags)
+    def given(self) -> set[str]:
+        return {flag.partition("=")[0] for flag in self.gcloud_flags}
 
-    def merge(self, defaults: list[str], startup_script: str) -> list[str]:
+    @property
+    def replaces_startup_script(self) -> bool:
+        return "--metadata-from-file" in self.given or any("startup-script" in flag for flag in self.gcloud_flags)
+
+    @property
+    def takes_external_addresses(self) -> bool:
+        return "--internal-ips" not in self.given and not any("no-address" in flag for flag in self.gcloud_flags)
+
+    def merge(self, defaults: list[str], startup_script: Path) -> list[str]:
         """Returns the defaults that the user's flags do not replace, and then those."""
-        given = {flag.split("=")[0] for flag in self.gcloud_flags}
-        if "--image" in given:
-            given.add("--image-family")
+        replaced = self.given
+        if "--image" in replaced:
+            replaced.add("--image-family")
+        if "--valid-until-time" in replaced:
+            replaced.add("--valid-until-duration")
         if not self.replaces_startup_script:
-            defaults = [*defaults, f"--metadata=startup-script={startup_script}"]
-        return [flag for flag in defaults if flag.split("=")[0] not in given] + self.gcloud_flags
+            defaults = [*defaults, f"--metadata-from-file=startup-script={startup_script}"]
+        kept = [flag for flag in defaults if flag.partition("=")[0] not in replaced]
+        return kept + self.gcloud_flags
 
 
 def launch_of(resource: dict[str, Any]) -> Launch | None:
@@ -96,6 +112,23 @@ class Slice(ABC):
         return [f"--zone={self.zone}", f"--project={self.project}"]
 
     @property
+    def region(self) -> str:
+        return self.zone.rpartition("-")[0]
+
+    @property
+    def region_command(self) -> list[str]:
+        """Prints the region's quotas."""
+        return Resource("regions", self.region, [f"--project={self.project}"]).describe
+
+    def own_command(self, verb: str) -> str:
+        """Returns the launcher's command for this slice, in a form that works on any machine."""
+        return shlex.join(["python", sys.argv[0], verb, self.name, *self.location, f"--api={self.api}"])
+
+    @property
+    def how_to_stop_paying(self) -> str:
+        return f"To stop paying: {self.own_command('down')}"
+
+    @property
     @abstractmethod
     def resources(self) -> list[Resource]:
         """Everything that may be created, in the order of deletion. Only the first one bills."""
@@ -106,7 +139,7 @@ class Slice(ABC):
         """Prints the state of the slice's machines."""
 
     @abstractmethod
-    def create_commands(self, request: Request, launch: Launch, idle_seconds: float) -> list[list[str]]: ...
+    def create_commands(self, request: Request, launch: Launch, startup_script: Path) -> list[list[str]]: ...
 
     @abstractmethod
     def ssh_command(self, worker: str, script: str) -> list[str]: ...
@@ -120,38 +153,15 @@ class Slice(ABC):
             return State(ABSENT, "does not exist")
         return self._state(resource)._replace(launch=launch_of(resource))
 
-    def idle_guard(self, launch: Launch, seconds: float) -> str:
-        """Returns a startup script that deletes the slice if a host is found with no worker.py running.
-
-        That covers capacity that arrives while the launcher is away, and a reboot. The script holds no comma, at which
-        gcloud would split it, and the brackets keep pgrep from finding the script itself.
-        """
-        loop = (
-            f'while sleep {seconds:g}; do pgrep -f "{launch.folder_on_worker}/launch/worke[r].py"'
-            f" || {shlex.join(self.resources[0].delete)}; done"
-        )
-        return f"#!/bin/sh\nnohup sh -c '{loop}' >/dev/null 2>&1 &"
-
-    def delete(self, launch: Launch | None, poll: float, patience: float) -> None:
-        """Deletes what `launch` created, or any launch if that is None, and waits until it is gone."""
-        for resource in self.resources:
-            deadline, complaint = time.monotonic() + patience, ""
-            while True:
-                try:
-                    found = gcloud.describe(resource.describe)
-                    owner = launch_of(found) if found else None
-                    if owner and launch in (None, owner):
-                        gcloud.run(resource.delete)
-                    break
-                except gcloud.NotFound:
-                    break
-                except GcloudError as error:
-                    # A resource between two states refuses deletion for a while, and a worker may be deleting it too.
-                    if time.monotonic() > deadline or "permission" in str(error).lower():
-                        raise LaunchError(f"Could not delete {resource.group} {resource.name}: {error}") from None
-                    if not complaint:
-                        gcloud.say(complaint := f"Cannot delete {resource.name} yet, and will try again: {error}")
-                    time.sleep(poll)
+    def startup_script(self, launch: Launch, idle_seconds: float) -> str:
+        """Returns a script that leaves guard.py running. It carries its files, since the VM may have no gcloud yet."""
+        lines = ["#!/bin/sh", 'cd "$(mktemp -d -t bertjax-guard.XXXXXX)" || exit']
+        for name in GUARD_FILES:
+            source = Path(__file__).with_name(name).read_text()
+            lines += [f"cat >{name} <<'END_OF_FILE'", source, "END_OF_FILE"]
+        arguments = [self.api, self.project, self.zone, self.name, launch.folder_on_worker, str(idle_seconds)]
+        lines.append(f"nohup python3 guard.py {shlex.join(arguments)} >guard.log 2>&1 &")
+        return "\n".join(lines) + "\n"
 
 
 class QueuedResource(Slice):
@@ -165,19 +175,22 @@ class QueuedResource(Slice):
     def members_command(self) -> list[str]:
         return Resource("tpus tpu-vm", self.name, self.location).describe
 
-    def create_commands(self, request: Request, launch: Launch, idle_seconds: float) -> list[list[str]]:
-        hardware = request.hardware
-        if not hardware.generation.runtime:
-            raise LaunchError(f"{hardware.name} is not offered as a queued resource. Use --api group.")
+    def create_commands(self, request: Request, launch: Launch, startup_script: Path) -> list[list[str]]:
+        tpu = request.tpu
+        if not tpu.family.runtime:
+            raise LaunchError(f"{tpu.name} is not offered as a queued resource. Use --api group.")
         flags = [
             f"--node-id={self.name}",
-            f"--accelerator-type={hardware.name}",
-            f"--runtime-version={hardware.generation.runtime}",
+            f"--accelerator-type={tpu.name}",
+            f"--runtime-version={tpu.family.runtime}",
             f"--description={launch.mark}",
             SCOPES,
-            *(["--spot"] if request.spot else []),
         ]
-        return [self.resources[0].command("create", *request.merge(flags, self.idle_guard(launch, idle_seconds)))]
+        if request.spot:
+            flags.append("--spot")
+        if math.isfinite(request.max_wait):  # So that the limit also holds while the launcher is away.
+            flags.append(f"--valid-until-duration={math.ceil(request.max_wait)}s")
+        return [self.resources[0].command("create", *request.merge(flags, startup_script))]
 
     def ssh_command(self, worker: str, script: str) -> list[str]:
         return self.resources[0].command("ssh", f"--worker={worker}", "--quiet", f"--command={script}")
@@ -203,10 +216,6 @@ class InstanceGroup(Slice):
     api = "group"
 
     @property
-    def region(self) -> str:
-        return self.zone.rpartition("-")[0]
-
-    @property
     def resources(self) -> list[Resource]:
         # Templates are global and policies regional, while the same NAME may be in use in another zone.
         name, project = f"{self.name}-{self.zone}", f"--project={self.project}"
@@ -220,26 +229,27 @@ class InstanceGroup(Slice):
     def members_command(self) -> list[str]:
         return self.resources[0].command("list-instances", "--format=json")
 
-    def create_commands(self, request: Request, launch: Launch, idle_seconds: float) -> list[list[str]]:
-        hardware = request.hardware
-        if not hardware.generation.machine:
-            raise LaunchError(f"{hardware.name} is not offered as an instance group. Use --api queued.")
+    def create_commands(self, request: Request, launch: Launch, startup_script: Path) -> list[list[str]]:
+        tpu = request.tpu
+        if not tpu.family.machine:
+            raise LaunchError(f"{tpu.name} is not offered as an instance group. Use --api queued.")
         group, template, policy = self.resources
         mark = f"--description={launch.mark}"
         machine = [
-            f"--machine-type={hardware.machine_type}",
+            f"--machine-type={tpu.machine_type}",
             "--maintenance-policy=TERMINATE",
             "--image-project=ubuntu-os-accelerator-images",
-            f"--image-family={hardware.generation.image}",
+            f"--image-family={tpu.family.image}",
             "--boot-disk-size=100GB",
             mark,
             SCOPES,
-            *(["--provisioning-model=SPOT", "--instance-termination-action=STOP"] if request.spot else []),
         ]
-        commands = [template.command("create", *request.merge(machine, self.idle_guard(launch, idle_seconds)))]
-        flags = [f"--template={template.name}", f"--size={hardware.hosts}", "--default-action-on-vm-failure=do-nothing"]
-        if hardware.hosts > 1:
-            topology = f"--accelerator-topology={hardware.topology}"
+        if request.spot:
+            machine += ["--provisioning-model=SPOT", "--instance-termination-action=STOP"]
+        commands = [template.command("create", *request.merge(machine, startup_script))]
+        flags = [f"--template={template.name}", f"--size={tpu.hosts}", "--default-action-on-vm-failure=do-nothing"]
+        if tpu.hosts > 1:
+            topology = f"--accelerator-topology={tpu.topology_name}"
             commands.append(policy.command("create workload-policy", "--type=HIGH_THROUGHPUT", topology, mark))
             flags += [
                 "--target-size-policy-mode=bulk",
@@ -265,7 +275,9 @@ class InstanceGroup(Slice):
             return State(BROKEN, detail)
         if running < size:
             return State(WAITING, detail)
-        return State(READY, detail, workers=tuple(sorted(i["instance"].rpartition("/")[2] for i in instances)))
+        # The names end in random letters, so their order says nothing about which host JAX puts first.
+        names = sorted(instance["instance"].rpartition("/")[2] for instance in instances)
+        return State(READY, detail, workers=tuple(names))
 
 
 APIS: dict[str, type[QueuedResource] | type[InstanceGroup]] = {"queued": QueuedResource, "group": InstanceGroup}

@@ -2,10 +2,12 @@
 
 import json
 import shlex
+import subprocess
 
 import pytest
 
 from tests.launch import fake_gcloud
+from tests.launch.conftest import write
 
 
 def printed_commands(output):
@@ -24,6 +26,8 @@ def creation_flags(output):
         (["--tpu=v5e-64"], {"--accelerator-type": "v5litepod-64", "--runtime-version": "v2-alpha-tpuv5-lite"}),
         (["--", "--runtime-version=mine", "--reserved"], {"--runtime-version": "mine", "--reserved": ""}),
         (["--tpu=v6e-8", "--api=group"], {"--machine-type": "ct6e-standard-8t", "--size": "1", "--type": None}),
+        (["--max-wait=90.5"], {"--valid-until-duration": "91s"}),
+        (["--tpu=v5p-384", "--api=group"], {"--size": "48", "--accelerator-topology": "4x4x12"}),
         (["--tpu=v6e-32", "--api=group"], {"--size": "8", "--accelerator-topology": "4x8"}),
         (
             ["--tpu=v5p-128", "--api=group", "--spot", "--tunnel-through-iap"],
@@ -54,13 +58,15 @@ def test_the_fake_rejects_an_unchecked_flag():
     ("options", "flags", "code", "message"),
     [
         ({"name": "a b; $(c)"}, [], 1, "cannot name a slice"),
-        ({"tpu": "v6e-12"}, [], 1, "There is no v6e-12"),
-        ({"tpu": "a100"}, [], 1, "not a slice type"),
+        ({"tpu": "v6e-12"}, [], 1, "v6e-12 is not a known slice size"),
+        ({"tpu": "a100"}, [], 1, "not a TPU type"),
         ({"config": "configs/nope.py"}, [], 1, "is not a file"),
         ({"workdir": "runs/large"}, [], 1, "must be gs://"),
         ({"workdir": "gs://bucket/run[1]"}, [], 1, "reads as a pattern"),
         ({}, ["--api=group"], 1, "not offered as an instance group"),
         ({}, ["--config.steps", "10"], 2, "--config.KEY=VALUE"),
+        ({}, ["--config.remat"], 2, "needs a value"),
+        ({}, ["--noconfig.remat=True"], 2, "takes no value"),
         ({}, ["--", "--description=mine"], 2, "cannot follow --"),
     ],
 )
@@ -108,3 +114,60 @@ def test_missing_corpus_and_unwritable_bucket_are_found_before_creating(cloud):
     cloud.setup(refuse=[["storage cp", "launcher", "403: no storage.objects.create access"]])
     assert "Cannot write to gs://bucket/run" in cloud.up(code=1)
     assert not cloud.calls("create")
+
+
+@pytest.mark.parametrize(("tpu", "exists"), [("v5p-8192", True), ("v4-384", True), ("v4-24", False), ("v3-16", False)])
+def test_the_launcher_and_plan_know_the_same_slices(cloud, tpu, exists):
+    plan = ["python3", "-m", "bertjax.plan", "--config", "configs/tiny.py", "--tpu", tpu]
+    planned = subprocess.run(plan, cwd=cloud.checkout, env=cloud.env, capture_output=True)
+    assert (planned.returncode == 0) == exists
+    cloud.up("--dry-run", tpu=tpu, code=0 if exists else 1)  # With no bertjax installed, so the answer is its own.
+
+
+def test_noconfig_becomes_a_flag_that_the_trainer_reads(cloud):
+    cloud.install_bertjax()
+    output = cloud.up("--dry-run", "--noconfig.data.lowercase")
+    assert "--noconfig" not in output
+    assert "-m bertjax.train --config configs/tiny.py --workdir gs://bucket/run --config.data.lowercase=False" in output
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_found"),
+    [
+        ("**/*.txt", True),
+        ("books/**/*.md", True),  # In no folder between.
+        ("bo*", True),
+        ("**/*.json", False),
+        ("**.txt", False),  # gcloud finds books/old/a.txt for this, and the trainer does not.
+        ("**/*.csv", False),  # Only a hidden file.
+    ],
+)
+def test_a_corpus_pattern_must_match_what_the_trainer_will_read(cloud, pattern, is_found):
+    for name in ("books/old/a.txt", "books/b.md", "books/.c.csv"):
+        write(cloud.folder / "buckets/bucket" / name, "text")
+    cloud.setup(refuse=[["storage cp", "launcher", "the checks are over"]])
+    output = cloud.up(f"--config.data.corpus=gs://bucket/{pattern}", code=1)
+    assert ("the checks are over" if is_found else f"gs://bucket/{pattern} matches nothing") in output
+
+
+def test_too_few_external_addresses_are_found_before_creating(cloud):
+    output = cloud.up("--retries=0", tpu="v4-128", code=1)
+    assert "v4-128 has 16 hosts, and us-central2 allows 8" in output and "--internal-ips" in output
+    assert not cloud.calls("create")
+
+    cloud.setup(refuse=[["create", "launcher", "the checks are over"]])
+    assert "the checks are over" in cloud.up("--", "--internal-ips", tpu="v4-128", code=1)
+
+
+def test_a_token_that_is_not_one_is_refused_and_not_shown(cloud):
+    cloud.env["HF_TOKEN"] = "hf_secret\nmore"
+    output = cloud.up(code=1)
+    assert "HF_TOKEN does not hold" in output and "hf_secret" not in output
+
+
+def test_the_tests_python_can_look_up_no_other_host(cloud):
+    # Raises the event that a look-up would, and so needs none.
+    code = "import sys; sys.audit('socket.getaddrinfo', 'elsewhere.invalid', 80, 0, 0, 0)"
+    done = subprocess.run(["python3", "-c", code], env=cloud.env, capture_output=True, text=True)
+    assert "outside the test" in done.stderr
+    (cloud.folder / "rejected.txt").unlink()
