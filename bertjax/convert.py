@@ -1,14 +1,12 @@
 """Converts a model between Hugging Face and TF1 formats, and checks the result by loading it back."""
 
 import argparse
-import logging
 import sys
 from collections.abc import Sequence
 
-from bertjax.interop import loader, publish
+from bertjax.interop import conversion, publish
 from bertjax.system import cli
-
-log = logging.getLogger("bertjax.convert")
+from bertjax.text.tokenizer_kind import Casing
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -18,12 +16,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--to", choices=publish.FORMATS, help="default: tf1 from Hugging Face, otherwise huggingface")
     cli.add_casing(parser)
     flags = parser.parse_args(argv)
-
-    publish.check_free(flags.destination)
-    bundle = loader.load(flags.source, lowercase=flags.lowercase, strip_accents=flags.strip_accents)
-    to = flags.to or ("tf1" if loader.format_of(flags.source) == "huggingface" else "huggingface")
-    publish.write(bundle, flags.destination, to)
-    log.info("Wrote %s (%s: %s). It loads back identical.", flags.destination, to, ", ".join(bundle.params))
+    conversion.convert(flags.source, flags.destination, flags.to, Casing(flags.lowercase, flags.strip_accents))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,9 @@ from bertjax.text.tokenizer import Tokenizer
 class SavedTask:
     """What a fine-tuned model's head does."""
 
-    kind: str  # "classification" (a regression if it has one label), "span", "choice" or "tagging".
+    # transformers has classes for "classification" (a regression if it has one label), "span", "choice" and "tagging".
+    # A model with any other kind is stored under our own names, with whatever parameters it has.
+    kind: str
     labels: tuple[str, ...] = ()
     # What Hugging Face's config has no field for, such as the length it was trained at. Stored as JSON.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -32,8 +34,10 @@ class Embedding:
 class Bundle:
     config: ModelConfig
     tokenizer: Tokenizer
-    # Float32 NumPy arrays named as in `model.parameters`, with no vocabulary padding, and only the heads that the
-    # source had. Empty when the weights were not asked for.
+    # Float32 NumPy arrays named as in `model.parameters`, with no vocabulary padding. Each key is a "part": the encoder
+    # or one of the heads that the source had. Empty when the weights were not asked for.
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     task: SavedTask | None = None
     embedding: Embedding | None = None
+    # The key in `families.FAMILIES` that it was loaded as, and goes back out as if it can. None for a new model.
+    family: str | None = None

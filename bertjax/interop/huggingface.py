@@ -1,144 +1,103 @@
 """Hugging Face folders, which are also bertjax's own model format."""
 
-import contextlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
-from bertjax.errors import UserError
-from bertjax.interop import config_files, embedding_files, names, tensors
+from bertjax.interop import config_files, embedding_files, families, task_classes, tensors, weight_files
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_files import architecture_problem
+from bertjax.interop.families import architecture_problem, model_problem
+from bertjax.interop.families.base import Family
+from bertjax.interop.weight_files import WEIGHTS
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
 from bertjax.text import kinds
 
-__all__ = ["CONFIG", "WEIGHT_PATTERNS", "architecture_problem", "has_weights", "read_config", "read_params", "save"]
+__all__ = ["CONFIG", "WEIGHTS", "architecture_problem", "is_complete", "model_problem", "read_params", "save"]
 
-CONFIG, WEIGHTS, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-WEIGHT_PATTERNS = (WEIGHTS, SHARD_INDEX, "model-*.safetensors")
+CONFIG = "config.json"
 
-_PREFIXES = {"bert": "bert.", "modernbert": "model."}
-_UNPREFIXED = ("embeddings.", "encoder.", "pooler.", "layers.", "final_norm.")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # Left by PyTorch's DataParallel and compile.
-_BUFFERS = ("position_ids", "token_type_ids", "inv_freq")
-# Either name of a tied pair may be the one that was stored.
-_TIED = {
-    "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
-    "cls.predictions.decoder.bias": "cls.predictions.bias",
-    "decoder.weight": "model.embeddings.tok_embeddings.weight",
-}
+_BUFFERS = ("position_ids", "token_type_ids", "inv_freq")  # Stored beside the weights, but not learned.
 
 log = logging.getLogger(__name__)
 
 
 def save(bundle: Bundle, destination: files.PathLike) -> None:
     """Writes a model folder, which is complete once it has config.json. Empty `bundle.params` writes no weights."""
-    folder, config = files.path(destination), bundle.config
-    fields = config_files.to_huggingface(bundle)
+    folder = files.path(destination)
+    config = bundle.config
+    family = families.for_export(bundle)
+    fields = family.write_config(bundle)
+
     (folder / CONFIG).unlink(missing_ok=True)
-    kinds.write(bundle.tokenizer, folder, config.max_position_embeddings, config.type_vocab_size > 1)
+    kinds.write(bundle.tokenizer, folder, config.max_position_embeddings, token_types=config.type_vocab_size > 1)
     if bundle.embedding and bundle.embedding.problem:
         log.warning("Leaving out the sentence-transformers settings, which have %s.", bundle.embedding.problem)
     elif bundle.embedding:
         embedding_files.write(bundle.embedding, folder, config.hidden_size)
     if bundle.params:
-        if problem := config_files.model_problem(bundle):
+        if problem := model_problem(bundle):
             log.warning("%s will load in bertjax only: %s.", folder, problem)
-        named, others = tensors.export(bundle.params, _table(fields["model_type"], config, bundle.task))
-        files.write_bytes(folder / WEIGHTS, safetensors.numpy.save(named | others, metadata={"format": "pt"}))
+        named, unnamed = tensors.export(bundle.params, family.tensors(config, bundle.task))
+        files.write_bytes(folder / WEIGHTS, safetensors.numpy.save(named | unnamed, metadata={"format": "pt"}))
     files.write_json(folder / CONFIG, fields)
 
 
-def is_complete(folder: files.Path) -> bool:
+def is_complete(folder: files.PathLike) -> bool:
     """Whether every file that `save` writes for a model with weights is there, and not empty."""
+    path = files.path(folder)
     written = [CONFIG, WEIGHTS]
-    if any((folder / name).exists() for name in embedding_files.WRITTEN):
+    if any((path / name).exists() for name in embedding_files.WRITTEN):
         written += embedding_files.WRITTEN
-    return all(kinds.has_content(folder / name) for name in written) and kinds.is_complete(folder)
-
-
-def has_weights(folder: files.Path) -> bool:
-    return (folder / WEIGHTS).exists() or (folder / SHARD_INDEX).exists()
-
-
-def read_config(folder: files.Path, source: object) -> tuple[ModelConfig, SavedTask | None]:
-    """`source` is what messages call the model."""
-    fields = config_files.read(folder / CONFIG)
-    return config_files.from_huggingface(fields, source), config_files.task_from_huggingface(fields, source)
+    return all(kinds.has_content(path / name) for name in written) and kinds.is_complete(path)
 
 
 def read_params(folder: files.Path, config: ModelConfig, task: SavedTask | None, source: object) -> dict[str, Any]:
+    """The encoder and the heads that the folder has. Messages call the model `source`."""
     fields = config_files.read(folder / CONFIG)
-    kind = config_files.model_type(fields)
-    heads = {"classifier", "span"} - ({config_files.head_of(task)} if task else set())
-    with _open_weights(folder, source) as (stored, read_stored):
-        real = {_standard_name(name, kind): name for name in stored if not name.endswith(_BUFFERS)}
-        for copy, original in _TIED.items():
-            if copy in real:
-                name = real.pop(copy)
-                if real.setdefault(original, name) != name and not fields.get("tie_word_embeddings", True):
-                    heads.add("masked_lm")
-        if "masked_lm" in heads:
+    family = families.of_config(fields, source)
+    with weight_files.open_folder(folder, source) as weights:
+        stored_names = _by_standard_name(weights.shapes, family)
+        has_copies = _drop_tied_copies(stored_names, family)
+
+        left_out = set(task_classes.OUTPUT_PARTS - {task_classes.output_part(task)})
+        if has_copies and not fields.get("tie_word_embeddings", True):
             log.warning("Leaving out the masked-LM head of %s, which is not tied to the embeddings.", source)
-        table = [tensor for tensor in _table(kind, config, task) if tensor.parts[0].partition("/")[0] not in heads]
-        # Parts that the table has no name for are stored under ours.
-        others = {name for name in real if "/" in name and not name.startswith("encoder/")}
-        others -= {tensor.name for tensor in table}
-        flat = tensors.assemble(
-            source,
-            {name: stored[real[name]] for name in real.keys() - others},
-            lambda name: read_stored(real[name]),
-            table,
-            names.shapes(config, len(task.labels) if task and task.kind != "choice" else 1),
-            (_PREFIXES.get(kind, "encoder/"),),
+            left_out.add("masked_lm")
+        table = [tensor for tensor in family.tensors(config, task) if tensor.part not in left_out]
+
+        listed = {tensor.name for tensor in table}
+        ours = [name for name in stored_names if name not in listed and family.is_our_name(name)]
+        theirs = tensors.Stored(
+            shapes={name: weights.shapes[stored] for name, stored in stored_names.items() if name not in ours},
+            read=lambda name: weights.read(stored_names[name]),
         )
-        return tensors.unflatten(flat | {name: read_stored(name).astype(np.float32) for name in others})
+        flat = tensors.assemble(source, theirs, table, family.shapes(config, task), family.encoder_prefix)
+        for name in ours:
+            flat[name] = weights.read(stored_names[name]).astype(np.float32)
+        return tensors.unflatten(flat)
 
 
-def _table(kind: str, config: ModelConfig, task: SavedTask | None) -> Iterator[names.Tensor]:
-    if kind == "modernbert":
-        return names.modernbert(config, span=task is not None and task.kind == "span")
-    return names.bert(config) if kind == "bert" else names.native(config)
+def _by_standard_name(stored_names: Iterable[str], family: Family) -> dict[str, str]:
+    """The name in the file of each learned tensor, by the name that its family would give it."""
+    learned = [name for name in stored_names if not name.endswith(_BUFFERS)]
+    return {family.standard_name(_WRAPPERS.sub("", name)): name for name in learned}
 
 
-def _standard_name(name: str, kind: str) -> str:
-    name = _WRAPPERS.sub("", name).replace("LayerNorm.gamma", "LayerNorm.weight")
-    name = name.replace("LayerNorm.beta", "LayerNorm.bias")
-    return _PREFIXES.get(kind, "") + name if name.startswith(_UNPREFIXED) else name
-
-
-@contextlib.contextmanager
-def _open_weights(
-    folder: files.Path, source: object
-) -> Iterator[tuple[dict[str, names.Shape], Callable[[str], np.ndarray]]]:
-    """Yields the stored shapes, and a function that reads one tensor."""
-    import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
-
-    if not has_weights(folder):
-        raise UserError(
-            f"{source} has no {WEIGHTS}. A pickle such as pytorch_model.bin is never opened, because that can run "
-            "code. If you trust one, load it with transformers and call save_pretrained(FOLDER), then use FOLDER."
-        )
-    shards = [WEIGHTS]
-    if not (folder / WEIGHTS).exists():
-        shards = sorted(set(files.read_json(folder / SHARD_INDEX).get("weight_map", {}).values())) or shards
-    if absent := [shard for shard in shards if not (folder / shard).exists()]:
-        raise UserError(f"{source} lacks {', '.join(absent)}, which its {SHARD_INDEX} lists.")
-    with tensors.on_local_disk([folder / shard for shard in shards]) as local, contextlib.ExitStack() as stack:
-        readers: dict[str, Any] = {}
-        for shard in shards:
-            try:
-                reader = stack.enter_context(safetensors.safe_open(str(local / shard), framework="numpy"))
-            except safetensors.SafetensorError as error:
-                raise UserError(
-                    f"{folder / shard} cannot be read; it may be truncated or damaged ({error})."
-                ) from error
-            readers |= dict.fromkeys(reader.keys(), reader)
-        shapes = {name: tuple(reader.get_slice(name).get_shape()) for name, reader in readers.items()}
-        yield shapes, lambda name: readers[name].get_tensor(name)
+def _drop_tied_copies(stored_names: dict[str, str], family: Family) -> bool:
+    """Keeps one of each tied pair, under the original's name. Returns whether the file had both of any pair."""
+    had_both = False
+    for copy, original in family.tied.items():
+        if copy not in stored_names:
+            continue
+        stored = stored_names.pop(copy)
+        if original in stored_names:
+            had_both = True
+        else:
+            stored_names[original] = stored
+    return had_both

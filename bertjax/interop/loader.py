@@ -3,15 +3,31 @@
 import dataclasses
 import logging
 import os
+from typing import NamedTuple
 
 from bertjax.errors import UserError
-from bertjax.interop import config_files, embedding_files, hub, huggingface, tf1, unfinished
-from bertjax.interop.bundle import Bundle
+from bertjax.interop import (
+    config_fields,
+    config_files,
+    embedding_files,
+    families,
+    hub,
+    huggingface,
+    task_classes,
+    tf1,
+    unfinished,
+    weight_files,
+)
+from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
 from bertjax.text import kinds
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.tokenizer_kind import Casing
+
+# In a workdir. The blueprint is a model folder without weights, which a run writes before it starts.
+_FINISHED, _BLUEPRINT = "model", "blueprint"
+_MODEL_FILES = (huggingface.CONFIG, huggingface.WEIGHTS, tf1.CONFIG)  # Naming one of these means its folder.
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +37,17 @@ class _Place:
     """Where a model's files are."""
 
     folder: files.Path
-    checkpoint: files.Path | None = None  # A TF1 prefix.
+    tf1_prefix: files.Path | None = None
     workdir: files.Path | None = None
-    is_name: bool = False
+    on_hub: bool = False  # If so, `folder` may not have the weights yet.
+
+
+class _Description(NamedTuple):
+    """What a model's config file says."""
+
+    config: ModelConfig
+    task: SavedTask | None
+    family: str
 
 
 def load(
@@ -32,33 +56,13 @@ def load(
     """Loads a model with the heads it has. `lowercase` and `strip_accents` are for one that does not store them."""
     model = os.fspath(model)
     place = _locate(model)
-    if place.checkpoint:
-        file = tf1.beside(place.checkpoint, tf1.CONFIG)
-        config, task = read_config(file), config_files.stored_task(config_files.read(file))
-    elif (place.folder / huggingface.CONFIG).exists():
-        config, task = huggingface.read_config(place.folder, model)
-    else:
-        raise UserError(
-            f"{model} is not a model, or not a complete one: it has no {huggingface.CONFIG}, no TF1 checkpoint, "
-            "and neither the model/ nor the blueprint/ of a workdir."
-        )
+    config, task, family = _describe(place, model)
     tokenizer = kinds.read(_vocabulary_file(place, model), Casing(lowercase, strip_accents))
     _check_size(model, len(tokenizer), config.vocab_size)
-    bundle = Bundle(config, tokenizer, task=task, embedding=embedding_files.read(place.folder))
+    bundle = Bundle(config, tokenizer, task=task, embedding=embedding_files.read(place.folder), family=family)
     if not weights:
         return bundle
-
-    if place.checkpoint:
-        params, task = tf1.read_params(place.checkpoint, config, task)
-    elif place.workdir and place.folder.name == "blueprint":
-        config, params = unfinished.read(place.workdir, config)
-    else:
-        folder = hub.fetch(model, huggingface.WEIGHT_PATTERNS) if place.is_name else place.folder
-        params = huggingface.read_params(folder, config, task, model)
-    if task and config_files.head_of(task) not in params:
-        log.warning("The config of %s names a %s head, but its weights have none.", model, task.kind)
-        task = None
-    return dataclasses.replace(bundle, config=config, params=params, task=task)
+    return _without_headless_task(_with_weights(bundle, place, model), model)
 
 
 def load_tokenizer(
@@ -66,10 +70,8 @@ def load_tokenizer(
 ) -> Tokenizer:
     """Loads the tokenizer of a vocabulary file, of a folder that holds one, or of a MODEL."""
     source = os.fspath(source)
-    file = files.path(source)
-    if file.is_dir() and (found := kinds.find(file)):
-        file = found
-    elif not file.exists() or file.is_dir() or _is_model_file(file):
+    file = _own_vocabulary_file(files.path(source))
+    if file is None:
         file = _vocabulary_file(_locate(source), source)
     return kinds.read(file, Casing(lowercase, strip_accents))
 
@@ -77,47 +79,95 @@ def load_tokenizer(
 def read_config(file: files.PathLike) -> ModelConfig:
     """Reads the original's bert_config.json, or Hugging Face's config.json, in which "gelu" is another function."""
     fields = config_files.read(file)
-    return (config_files.from_huggingface if "model_type" in fields else config_files.from_original)(fields, file)
+    if "model_type" in fields:
+        return families.of_config(fields, file).read_config(fields, file)
+    return tf1.read_config(fields, file)
 
 
 def format_of(model: str) -> str:
     """Whether a MODEL is "huggingface", "tf1" or "workdir"."""
     place = _locate(model)
-    return "tf1" if place.checkpoint else "workdir" if place.workdir else "huggingface"
+    if place.tf1_prefix:
+        return "tf1"
+    return "workdir" if place.workdir else "huggingface"
 
 
 def _locate(model: str) -> _Place:
     if not model:
         raise UserError("The model's name is empty. Give a Hugging Face name or folder, a TF1 checkpoint or a workdir.")
     path = files.path(model)
-    if path.name in (huggingface.CONFIG, huggingface.WEIGHTS, tf1.CONFIG) and path.exists():
+    if path.name in _MODEL_FILES and path.exists():
         path = path.parent
     if path.is_dir():
-        if huggingface.has_weights(path):
-            return _Place(path)
-        if (path / "model" / huggingface.CONFIG).exists():
-            return _Place(path / "model", workdir=path)
-        if (path / "blueprint" / huggingface.CONFIG).exists():
-            return _Place(path / "blueprint", workdir=path)
+        return _locate_in_folder(path)
     if prefix := tf1.find(path):
-        return _Place(prefix.parent, checkpoint=prefix)
-    if path.is_dir():
-        return _Place(path)
+        return _Place(prefix.parent, tf1_prefix=prefix)
     if path.exists():
         raise UserError(f"{model} is a single file, not a model. Give the folder that holds it with its config.")
     if not hub.is_name(model):
         raise UserError(f"{model} does not exist.")
+    # The weights come later, so that a model that would be refused costs no long download.
     patterns = (huggingface.CONFIG, *kinds.file_names(), *embedding_files.PATTERNS)
-    return _Place(hub.fetch(model, patterns), is_name=True)
+    return _Place(hub.fetch(model, patterns), on_hub=True)
 
 
-def _is_model_file(file: files.Path) -> bool:
-    return file.name in (huggingface.CONFIG, huggingface.WEIGHTS, tf1.CONFIG) or tf1.find(file) is not None
+def _locate_in_folder(folder: files.Path) -> _Place:
+    if weight_files.exist(folder):
+        return _Place(folder)
+    for name in (_FINISHED, _BLUEPRINT):
+        if (folder / name / huggingface.CONFIG).exists():
+            return _Place(folder / name, workdir=folder)
+    if prefix := tf1.find(folder):
+        return _Place(prefix.parent, tf1_prefix=prefix)
+    return _Place(folder)
+
+
+def _describe(place: _Place, model: str) -> _Description:
+    if place.tf1_prefix:
+        file = tf1.beside(place.tf1_prefix, tf1.CONFIG)
+        return _Description(read_config(file), config_fields.stored_task(config_files.read(file)), tf1.FAMILY)
+    file = place.folder / huggingface.CONFIG
+    if not file.exists():
+        raise UserError(
+            f"{model} is not a model, or not a complete one: it has no {huggingface.CONFIG}, no TF1 checkpoint, "
+            "and neither the model/ nor the blueprint/ of a workdir."
+        )
+    fields = config_files.read(file)
+    family = families.of_config(fields, model)
+    return _Description(family.read_config(fields, model), family.read_task(fields, model), family.model_type)
+
+
+def _with_weights(bundle: Bundle, place: _Place, model: str) -> Bundle:
+    if place.tf1_prefix:
+        params = tf1.read_params(place.tf1_prefix, bundle.config)
+        return dataclasses.replace(bundle, params=params, task=bundle.task or tf1.task_of(params))
+    if place.workdir and place.folder.name == _BLUEPRINT:
+        config, params = unfinished.read(place.workdir, bundle.config)
+        return dataclasses.replace(bundle, config=config, params=params)
+    folder = hub.fetch(model, weight_files.PATTERNS) if place.on_hub else place.folder
+    return dataclasses.replace(bundle, params=huggingface.read_params(folder, bundle.config, bundle.task, model))
+
+
+def _without_headless_task(bundle: Bundle, model: str) -> Bundle:
+    part = task_classes.output_part(bundle.task)
+    if bundle.task and part and part not in bundle.params:
+        log.warning("The config of %s names a %s head, but its weights have none.", model, bundle.task.kind)
+        return dataclasses.replace(bundle, task=None)
+    return bundle
+
+
+def _own_vocabulary_file(path: files.Path) -> files.Path | None:
+    """The vocabulary file that a path is, or holds. None if the path can only be a MODEL."""
+    if path.is_dir():
+        return kinds.find(path)
+    if not path.exists() or path.name in _MODEL_FILES or tf1.find(path):
+        return None
+    return path
 
 
 def _vocabulary_file(place: _Place, model: str) -> files.Path:
-    if place.checkpoint:
-        return tf1.beside(place.checkpoint, tf1.VOCABULARY)
+    if place.tf1_prefix:
+        return tf1.beside(place.tf1_prefix, tf1.VOCABULARY)
     if file := kinds.find(place.folder):
         return file
     raise UserError(

@@ -10,6 +10,7 @@ from bertjax.interop import huggingface, loader, tensors, tf1
 from bertjax.interop.bundle import Bundle
 from bertjax.system import files
 
+# Each module has `save`, and `CONFIG`: the name of the file that marks a folder as complete.
 FORMATS = {"huggingface": huggingface, "tf1": tf1}
 
 
@@ -24,13 +25,15 @@ def write(bundle: Bundle, destination: files.PathLike, to: str = "huggingface") 
     if to not in FORMATS:
         raise UserError(f"{to!r} is not a format. Choose from {', '.join(FORMATS)}.")
     check_free(destination)
-    if broken := [name for name, value in tensors.flatten(bundle.params).items() if not np.isfinite(value).all()]:
-        raise UserError(f"The model has NaN or infinite weights, in {broken[0]}. Use an earlier checkpoint.")
+    _check_finite(bundle)
+
     folder = files.path(destination)
     can_rename = not files.is_remote(folder) and not folder.exists()
-    if can_rename:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".bertjax-", dir=folder.parent if can_rename else None) as scratch:
+    scratch_parent = None
+    if can_rename:  # A rename needs both folders on one disk.
+        scratch_parent = folder.parent
+        scratch_parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".bertjax-", dir=scratch_parent) as scratch:
         staged = files.path(scratch) / "model"
         FORMATS[to].save(bundle, staged)
         if different := _differences(bundle, loader.load(staged)):
@@ -41,22 +44,36 @@ def write(bundle: Bundle, destination: files.PathLike, to: str = "huggingface") 
             _copy(staged, folder, last=FORMATS[to].CONFIG)
 
 
+def _check_finite(bundle: Bundle) -> None:
+    for name, value in tensors.flatten(bundle.params).items():
+        if not np.isfinite(value).all():
+            raise UserError(f"The model has NaN or infinite weights, in {name}. Use an earlier checkpoint.")
+
+
 def _differences(saved: Bundle, loaded: Bundle) -> list[str]:
-    ours, theirs = tensors.flatten(saved.params), tensors.flatten(loaded.params)
-    same = {
-        "config": saved.config == loaded.config,
-        "tokenizer": saved.tokenizer.fingerprint == loaded.tokenizer.fingerprint,
-        "task": saved.task == loaded.task,
-        **{name: np.array_equal(ours.get(name, ()), theirs.get(name, ())) for name in ours | theirs},
-    }
-    return [name for name, equal in same.items() if not equal]
+    different = []
+    if saved.config != loaded.config:
+        different.append("config")
+    if saved.tokenizer.fingerprint != loaded.tokenizer.fingerprint:
+        different.append("tokenizer")
+    if saved.task != loaded.task:
+        different.append("task")
+    before, after = tensors.flatten(saved.params), tensors.flatten(loaded.params)
+    for name in before | after:
+        if name not in before or name not in after or not np.array_equal(before[name], after[name]):
+            different.append(name)
+    return different
 
 
 def _copy(source: files.Path, destination: files.Path, last: str) -> None:
     """Copies the file that marks a model as complete last, and takes the rest away again on failure."""
-    names = [os.path.relpath(f"{folder}/{name}", source) for folder, _, inside in os.walk(source) for name in inside]
+    names = []
+    for folder, _, inside in os.walk(source):
+        names += [os.path.relpath(f"{folder}/{name}", source) for name in inside]
+    names.remove(last)
+    names.append(last)
     try:
-        for name in sorted(names, key=last.__eq__):
+        for name in names:
             files.write_bytes(destination / name, (source / name).read_bytes())
     except BaseException:
         for name in names:

@@ -1,26 +1,43 @@
-"""Stored tensors to parameters and back, by a table from `names`. Nothing is ever left to start random here."""
+"""Stored tensors to parameters and back, by a table of `names.Tensor`. Nothing is ever left to start random here."""
 
 import contextlib
+import dataclasses
 import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bertjax.errors import UserError, some
-from bertjax.interop.names import Shape, Tensor
+from bertjax.interop.names import Tensor
+from bertjax.interop.shapes import WORD_TABLE, Shape, Shapes
 from bertjax.system import files
 
-_LISTED = 8
+Arrays = dict[str, np.ndarray]
+
+_LISTED = 8  # Names in a message.
 
 log = logging.getLogger(__name__)
 
 
-def flatten(params: Mapping[str, Any]) -> dict[str, np.ndarray]:
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """The tensors of an open file, by name."""
+
+    shapes: Shapes
+    read: Callable[[str], np.ndarray]
+
+
+class Exported(NamedTuple):
+    named: Arrays  # Under the table's names.
+    unnamed: Arrays  # The parameters that the table has no name for, under our flat names.
+
+
+def flatten(params: Mapping[str, Any]) -> Arrays:
     """As `model.parameters.flatten`, which would cost every conversion an import of JAX and Flax."""
-    flat: dict[str, np.ndarray] = {}
+    flat: Arrays = {}
     for name, value in params.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}/{inner}": leaf for inner, leaf in flatten(value).items()}
@@ -40,65 +57,37 @@ def unflatten(flat: Mapping[str, np.ndarray]) -> dict[str, Any]:
     return params
 
 
-def export(params: Mapping[str, Any], table: Iterable[Tensor]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Returns the tensors under the table's names, and the parameters that the table has no name for."""
+def export(params: Mapping[str, Any], table: Iterable[Tensor]) -> Exported:
     flat = flatten(params)
-    tensors, named = {}, set[str]()
-    for tensor in table:
-        if tensor.parts[0] in flat:
-            parts = [flat[part] if tensor.layer is None else flat[part][tensor.layer] for part in tensor.parts]
-            joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
-            tensors[tensor.name] = np.ascontiguousarray(joined.T if tensor.transposed else joined)
-            named.update(tensor.parts)
-    return tensors, {name: np.asarray(value, order="C") for name, value in flat.items() if name not in named}
+    present = [tensor for tensor in table if tensor.parameters[0] in flat]
+    covered = {name for tensor in present for name in tensor.parameters}
+    return Exported(
+        named={tensor.name: _join(tensor, flat) for tensor in present},
+        unnamed={name: np.asarray(value, order="C") for name, value in flat.items() if name not in covered},
+    )
 
 
-def assemble(
-    source: object,
-    stored: Mapping[str, Shape],
-    read: Callable[[str], np.ndarray],
-    table: Iterable[Tensor],
-    shapes: Mapping[str, Shape],
-    encoder_prefixes: tuple[str, ...],
-) -> dict[str, np.ndarray]:
-    """Flat parameters: the whole encoder, and each head that has any tensor in `stored`.
+def assemble(source: object, stored: Stored, table: Iterable[Tensor], shapes: Shapes, encoder_prefix: str) -> Arrays:
+    """Flat parameters of the given `shapes`: the whole encoder, and each head that has any tensor stored.
 
-    A stored tensor that is not in the table is an error if it starts with one of `encoder_prefixes`.
+    A stored tensor that is not in the table is an error if its name starts with `encoder_prefix`. Messages call the
+    model `source`.
     """
     table = list(table)
-    present = {"encoder"} | {_head(tensor) for tensor in table if tensor.name in stored}
-    if "masked_lm" in present:
-        present.add("transform")
-    wanted = {tensor.name: tensor for tensor in table if _head(tensor) in present}
-    expected = {name: _stored_shape(tensor, shapes) for name, tensor in wanted.items()}
-    unknown = sorted(stored.keys() - wanted.keys())
-    missing = [name for name in wanted if name not in stored]
-    problems = {
-        "Missing": missing,
-        # With tensors missing, any unknown name may be one of them under another name.
-        "Extra": [name for name in unknown if missing or name.startswith(encoder_prefixes)],
-        "Wrong shape": [
-            f"{name} is {list(stored[name])}, not {list(shape)}"
-            for name, shape in expected.items()
-            if stored.get(name, shape) != shape
-        ],
-    }
-    if any(problems.values()):
-        lines = [f"  {kind} ({len(found)}): {some(found, _LISTED, '; ')}" for kind, found in problems.items() if found]
-        if any(stored.get(n, s) != s and wanted[n].parts == ("encoder/embeddings/word",) for n, s in expected.items()):
-            lines.append("To grow a model's vocabulary, use `bertjax vocab --extend MODEL`.")
-        raise UserError("\n".join([f"The tensors in {source} do not match its config.", *lines]))
-    if unknown:
-        log.info("Ignoring tensors of %s that no head here uses: %s", source, some(unknown, _LISTED, "; "))
+    parts = {"encoder"} | {tensor.part for tensor in table if tensor.name in stored.shapes}
+    if "masked_lm" in parts:
+        parts.add("transform")
+    wanted = [tensor for tensor in table if tensor.part in parts]
+    _check(source, stored.shapes, wanted, shapes, encoder_prefix)
 
-    flat = {part: np.empty(shapes[part], np.float32) for tensor in wanted.values() for part in tensor.parts}
-    for name, tensor in wanted.items():
-        value = read(name)
+    flat = {name: np.empty(shapes[name], np.float32) for tensor in wanted for name in tensor.parameters}
+    for tensor in wanted:
+        value = stored.read(tensor.name)
         if value.dtype.kind in "iub":
-            raise UserError(f"{name} in {source} is quantised ({value.dtype}). Use the model's unquantised weights.")
-        pieces = np.split(value.T if tensor.transposed else value, len(tensor.parts), axis=-1)
-        for part, piece in zip(tensor.parts, pieces, strict=True):
-            flat[part][... if tensor.layer is None else tensor.layer] = piece
+            raise UserError(
+                f"{tensor.name} in {source} is quantised ({value.dtype}). Use the model's unquantised weights."
+            )
+        _split_into(flat, tensor, value)
     return flat
 
 
@@ -115,11 +104,52 @@ def on_local_disk(paths: Sequence[files.Path]) -> Iterator[files.Path]:
         yield files.path(folder)
 
 
-def _head(tensor: Tensor) -> str:
-    return tensor.parts[0].partition("/")[0]
+def _join(tensor: Tensor, flat: Arrays) -> np.ndarray:
+    """A tensor's value, from our parameters."""
+    arrays = [flat[name] for name in tensor.parameters]
+    if tensor.layer is not None:
+        arrays = [stack[tensor.layer] for stack in arrays]
+    value = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=-1)
+    return np.ascontiguousarray(value.T if tensor.transposed else value)
 
 
-def _stored_shape(tensor: Tensor, shapes: Mapping[str, Shape]) -> Shape:
-    *leading, last = shapes[tensor.parts[0]][tensor.layer is not None :]
-    shape = (*leading, last * len(tensor.parts))
+def _split_into(flat: Arrays, tensor: Tensor, value: np.ndarray) -> None:
+    """The reverse of `_join`."""
+    arrays = np.split(value.T if tensor.transposed else value, len(tensor.parameters), axis=-1)
+    for name, array in zip(tensor.parameters, arrays, strict=True):
+        if tensor.layer is None:
+            flat[name][...] = array
+        else:
+            flat[name][tensor.layer] = array
+
+
+def _joined_shape(tensor: Tensor, shapes: Shapes) -> Shape:
+    """The shape that `_join` gives."""
+    shape = shapes[tensor.parameters[0]]
+    if tensor.layer is not None:
+        shape = shape[1:]
+    *leading, last = shape
+    shape = (*leading, last * len(tensor.parameters))
     return shape[::-1] if tensor.transposed else shape
+
+
+def _check(source: object, stored: Shapes, wanted: list[Tensor], shapes: Shapes, encoder_prefix: str) -> None:
+    """Refuses tensors that are missing, extra or of the wrong shape, all in one message."""
+    expected = {tensor.name: _joined_shape(tensor, shapes) for tensor in wanted}
+    missing = [name for name in expected if name not in stored]
+    misshapen = [name for name in expected if name in stored and stored[name] != expected[name]]
+    unknown = sorted(stored.keys() - expected.keys())
+    # With tensors missing, any unknown name may be one of them under another name.
+    extra = unknown if missing else [name for name in unknown if name.startswith(encoder_prefix)]
+
+    if missing or extra or misshapen:
+        wrong_shapes = [f"{name} is {list(stored[name])}, not {list(expected[name])}" for name in misshapen]
+        lines = [f"The tensors in {source} do not match its config."]
+        for heading, found in {"Missing": missing, "Extra": extra, "Wrong shape": wrong_shapes}.items():
+            if found:
+                lines.append(f"  {heading} ({len(found)}): {some(found, _LISTED, '; ')}")
+        if any(tensor.name in misshapen and WORD_TABLE in tensor.parameters for tensor in wanted):
+            lines.append("To grow a model's vocabulary, use `bertjax vocab --extend MODEL`.")
+        raise UserError("\n".join(lines))
+    if unknown:
+        log.info("Ignoring tensors of %s that no head here uses: %s", source, some(unknown, _LISTED, "; "))

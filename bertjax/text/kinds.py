@@ -34,12 +34,17 @@ def read(file: files.Path, casing: Casing) -> Tokenizer:
     return kind.read(file, casing)
 
 
-def write(tokenizer: Tokenizer, folder: files.Path, max_length: int | None = None, token_types: bool = True) -> None:
-    for kind in _default_last():
-        if isinstance(tokenizer, kind.tokenizer_class):
-            kind.write(tokenizer, folder, max_length, token_types)
-            return
+def name_of(tokenizer: Tokenizer) -> str:
+    """The name of a tokenizer's kind. A subclass with no kind of its own has its parent's."""
+    names = {kind.tokenizer_class: name for name, kind in KINDS.items()}
+    for ancestor in type(tokenizer).__mro__:
+        if ancestor in names:
+            return names[ancestor]
     raise UserError(f"A {type(tokenizer).__name__} cannot be saved: it is of none of the kinds {', '.join(KINDS)}.")
+
+
+def write(tokenizer: Tokenizer, folder: files.Path, max_length: int | None = None, token_types: bool = True) -> None:
+    KINDS[name_of(tokenizer)].write(tokenizer, folder, max_length, token_types)
 
 
 def is_complete(folder: files.Path) -> bool:

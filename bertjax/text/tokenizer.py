@@ -3,10 +3,12 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+MAX_PIECES = 1 << 21
 
 Span = tuple[int, int]  # Characters: text[start:end].
 
@@ -95,3 +97,27 @@ class Tokenizer(abc.ABC):
                 start, _ = spans.pop()
             spans.append((start, end))
         return spans
+
+
+class Growable(Tokenizer):
+    """A tokenizer to which `bertjax vocab --extend` can add whole words."""
+
+    @abc.abstractmethod
+    def normalize_word(self, text: str) -> str:
+        """The one word in a text, or "" if there is none. Raises `UserError` if it could never be a single piece."""
+
+    @abc.abstractmethod
+    def count_words(self, texts: Iterable[str]) -> Mapping[str, int]:
+        """How often each normalised word occurs, of those that could be a single piece."""
+
+    @abc.abstractmethod
+    def has_word(self, word: str) -> bool:
+        """Whether a normalised word is a single piece already."""
+
+    @abc.abstractmethod
+    def unused_ids(self) -> list[int]:
+        """The ids of the entries that only keep a place for later words."""
+
+    @abc.abstractmethod
+    def with_words(self, words: Mapping[int, str]) -> "Growable":
+        """A copy with normalised words at these ids, each of which is unused or follows on from the last piece."""

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from bertjax.errors import UserError
-from bertjax.interop import hub, huggingface, loader, names, tensors
+from bertjax.interop import hub, huggingface, loader, tensors
 from bertjax.interop.bundle import Embedding, SavedTask
 from bertjax.model import parameters
 from bertjax.system import files
@@ -22,47 +22,6 @@ def edit_tensors(folder, change):
 
 def without(*unwanted):
     return lambda stored: {name: value for name, value in stored.items() if not name.startswith(unwanted)}
-
-
-@pytest.mark.parametrize("modern", [False, True])
-def test_the_table_of_shapes_agrees_with_the_model(make, modern):
-    config = make(modern=modern, vocab_size=128).config
-    traced = {name: leaf.shape for name, leaf in parameters.flatten(parameters.pretraining_shapes(config)).items()}
-    assert traced == {n: s for n, s in names.shapes(config, 1).items() if not n.startswith(("classifier", "span"))}
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        {"hidden_act": "gelu", "layer_norm_eps": 1e-7},
-        {"hidden_act": "gelu_erf", "vocab_size": 128, "heads": ()},
-        {"causal": True, "heads": ("transform", "masked_lm")},
-        {"modern": True, "local_window": 6, "global_every": 2, "rope_theta": 500.0},
-        {"modern": True, "global_every": 5},
-        {"modern": True, "causal": True},
-        {"rotary": True},
-        {
-            "heads": ("pooler", "classifier"),
-            "task": SavedTask("classification", tuple("abcdefghijkl"), {"max_length": 9}),
-        },
-        {"heads": ("pooler", "classifier"), "task": SavedTask("choice")},
-        {"heads": ("transform", "span"), "task": SavedTask("span", settings={"allow_null": True}), "modern": True},
-        {"heads": ("span",), "task": SavedTask("span"), "gated": True},
-    ],
-    ids=str,
-)
-def test_a_saved_model_loads_back_identical(make, assert_same, tmp_path, arguments):
-    bundle = make(**arguments)
-    huggingface.save(bundle, tmp_path)
-    assert_same(loader.load(tmp_path), bundle)
-
-
-def test_parts_of_any_name_and_shape_and_embedding_settings_load_back(make, assert_same, tmp_path):
-    bundle = make(heads=(), task=SavedTask("tagging", ("O", "B-X")))
-    extra = {"bilstm": {"a": {"kernel": np.eye(3, 5, dtype="f")}}, "classifier": {"kernel": np.eye(5, 2, dtype="f")}}
-    bundle = dataclasses.replace(bundle, params=bundle.params | extra, embedding=Embedding("cls", True, 20, True))
-    huggingface.save(bundle, tmp_path)
-    assert_same(loader.load(tmp_path), bundle)
 
 
 @pytest.mark.parametrize(
@@ -184,44 +143,6 @@ def test_a_workdir_gives_its_model_or_else_its_latest_checkpoint(make, assert_sa
     assert_same(loader.load(tmp_path), finished)
 
 
-@pytest.mark.parametrize("lost", [("vocab.txt",), ("vocab.txt", "tokenizer_config.json"), ("tokenizer.json",)])
-def test_either_set_of_tokenizer_files_is_enough(make, folder, lost):
-    for name in lost:
-        (folder / name).unlink()
-    assert loader.load_tokenizer(folder).fingerprint == make().tokenizer.fingerprint
-
-
-def test_stored_casing_cannot_be_contradicted(folder):
-    assert not loader.load_tokenizer(folder / "vocab.txt", lowercase=False).normalizer.lowercase
-    for setting in ("lowercase", "strip_accents"):
-        with pytest.raises(UserError, match=f"{setting}=True was asked for"):
-            loader.load(folder, **{setting: True})
-
-
-@pytest.mark.parametrize("cased", [True, False])
-def test_unknown_casing_is_inferred_and_announced(make, tmp_path, caplog, cased):
-    file = tmp_path / "pieces.txt"
-    file.write_text("\n".join(piece for piece in make().tokenizer.pieces if cased or not piece[0].isupper()))
-    tokenizer = loader.load_tokenizer(file)
-    assert tokenizer.decode(tokenizer.encode("Hello Émile").ids) == ("Hello Émile" if cased else "hello emile")
-    assert f"so lowercase={not cased}" in caplog.text
-    normalizer = loader.load_tokenizer(file, lowercase=True, strip_accents=False).normalizer
-    assert normalizer.lowercase and not normalizer.strip_accents
-
-
-def test_added_tokens_keep_their_ids_and_edits_to_vocab_txt_count(folder, caplog):
-    (folder / "added_tokens.json").write_text('{"yak": 75, "gnu": 74}')
-    (folder / "vocab.txt").write_text((folder / "vocab.txt").read_text().replace("[unused0]", "elk"))
-    assert loader.load_tokenizer(folder).encode("gnu yak elk").ids == [74, 75, 1]
-    assert "2 added tokens" in caplog.text and "different pieces" in caplog.text
-
-
-def test_a_bpe_tokenizer_is_refused(folder, edit_json):
-    edit_json(folder / "tokenizer.json", model={"type": "BPE"})
-    with pytest.raises(UserError, match="BPE tokenizer.*bertjax vocab"):
-        loader.load(folder)
-
-
 def test_gelu_is_tanh_in_the_original_config_and_erf_in_hugging_faces(tmp_path):
     fields = {"hidden_size": 24, "hidden_act": "gelu", "directionality": "bidi"}
     for extra, activation in [({}, "gelu"), ({"model_type": "bert"}, "gelu_erf")]:
@@ -237,3 +158,17 @@ def test_remote_folders_are_read_and_written_without_renaming(make, assert_same,
     monkeypatch.setattr(type(files.path(bucket)), "rename", None)
     publish.write(make(), bucket / "model")
     assert_same(loader.load(bucket / "model"), make())
+
+
+def test_a_folder_is_complete_only_with_every_file_that_was_written(make, tmp_path):
+    huggingface.save(dataclasses.replace(make(), embedding=Embedding()), tmp_path)
+    written = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert len(written) == 8
+    for file in written:
+        assert huggingface.is_complete(tmp_path)
+        content = file.read_bytes()
+        file.write_bytes(b"")
+        assert not huggingface.is_complete(tmp_path)
+        file.unlink()
+        assert not huggingface.is_complete(tmp_path)
+        file.write_bytes(content)

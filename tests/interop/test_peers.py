@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax.interop import hub, huggingface, loader
+from bertjax.interop import hub, huggingface, loader, weight_files
 from bertjax.interop.bundle import SavedTask
 from bertjax.model import parameters
 from bertjax.model.config import Execution
@@ -100,8 +100,8 @@ def test_modernbert_base_gives_the_same_logits_beyond_its_window():
     name = "answerdotai/ModernBERT-base"
     texts = [" ".join(PAIRS[0] + PAIRS[1]) * 7]
     inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
-    folder = hub.fetch(name, ("config.json", *huggingface.WEIGHT_PATTERNS))
-    config, _ = huggingface.read_config(folder, name)
+    folder = hub.fetch(name, ("config.json", *weight_files.PATTERNS))
+    config = loader.read_config(folder / "config.json")
     assert inputs.input_ids.shape[1] > config.local_window
     logits, _ = pretraining_logits(config, huggingface.read_params(folder, config, None, name), inputs)
     expected = their_outputs(transformers.AutoModelForMaskedLM.from_pretrained(name), inputs)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from bertjax.errors import UserError, some
 from bertjax.system import files
-from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS
-
-MAX_PIECES = 1 << 21
+from bertjax.text.tokenizer import MAX_PIECES
+from bertjax.text.wordpiece.tokenizer import CONTINUATION, SPECIAL_TOKENS
 
 _WAY_OUT = "BERT needs a WordPiece vocabulary; learn one with `bertjax vocab --corpus CORPUS --size N --output DIR`."
 _WITH_NUMBER = re.compile(r"\S+[\t ]-?\d[\d.e+-]*")
+_SAMPLE = 5000  # Pieces looked at for the signs of another tokenizer.
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def read(file: files.PathLike) -> list[str]:
         raise UserError(f"{file} is a SentencePiece model. {_WAY_OUT}")
     pieces = []
     for number, line in files.read_lines(file):
-        if number > MAX_PIECES + 1:
+        if number > MAX_PIECES + 1:  # Enough for `check` to see that there are too many.
             break
         pieces.append(line.strip())
     while pieces and not pieces[-1]:  # Blank lines after the last piece hold no piece's place.
@@ -34,8 +34,8 @@ def check(pieces: Sequence[str], name: str) -> None:
     """Refuses what is not a WordPiece vocabulary, and reports blank and repeated entries."""
     if len(pieces) > MAX_PIECES:
         raise UserError(f"{name} has more entries than the limit of {MAX_PIECES:,}.")
-    if kind := _foreign_kind(pieces):
-        raise UserError(f"{name} looks like {kind}. {_WAY_OUT}")
+    if foreign := _foreign_format(pieces):
+        raise UserError(f"{name} looks like {foreign}. {_WAY_OUT}")
     last_line = {piece: number for number, piece in enumerate(pieces, 1)}
     if missing := [token for token in SPECIAL_TOKENS if token not in last_line]:
         raise UserError(f"{name} has no entry for {', '.join(missing)}. {_WAY_OUT}")
@@ -44,10 +44,11 @@ def check(pieces: Sequence[str], name: str) -> None:
     if blank:
         log.warning("%s is blank at line %s. Blank entries keep their ids and are never used.", name, some(blank))
     if repeated:
+        places = [f"{number} (again at {last_line[pieces[number - 1]]})" for number in repeated]
         log.warning(
             "%s has repeated entries at line %s. All keep their ids, and the last copy is the one used.",
             name,
-            some([f"{number} (again at {last_line[pieces[number - 1]]})" for number in repeated]),
+            some(places),
         )
 
 
@@ -57,20 +58,29 @@ def write(file: files.PathLike, pieces: Sequence[str]) -> None:
 
 def looks_lowercase(pieces: Sequence[str]) -> bool:
     """Whether a vocabulary that came with no settings was made from lower-cased text."""
-    words = [piece for piece in pieces if piece.lower() != piece.upper() and not piece.startswith(("[", "<"))]
-    return sum(word != word.lower() for word in words) <= 0.01 * len(words)
+    ordinary = [piece for piece in pieces if not piece.startswith(("[", "<"))]
+    with_case = [piece for piece in ordinary if piece.lower() != piece.upper()]
+    with_capitals = [piece for piece in with_case if piece != piece.lower()]
+    return len(with_capitals) <= 0.01 * len(with_case)
 
 
-def _foreign_kind(pieces: Sequence[str]) -> str | None:
-    if pieces and pieces[0].startswith('{"') or list(pieces[:1]) == ["{"]:
+def _foreign_format(pieces: Sequence[str]) -> str | None:
+    """What a file is instead, if its lines are not WordPieces."""
+    first = pieces[0] if pieces else ""
+    if first == "{" or first.startswith('{"'):
         return "a JSON vocabulary, as BPE tokenizers have"
-    if pieces and pieces[0].startswith("#version"):
+    if first.startswith("#version"):
         return "a list of BPE merges"
-    pieces = pieces[:: len(pieces) // 5000 + 1]
-    continuations = sum(piece.startswith("##") for piece in pieces)
+
+    stride = len(pieces) // _SAMPLE + 1
+    sample = pieces[::stride]
+    continuations = [piece for piece in sample if piece.startswith(CONTINUATION)]
     signs = {
-        "a SentencePiece vocabulary": sum(piece.startswith("▁") for piece in pieces),
-        "a BPE vocabulary": sum(piece.startswith("Ġ") or piece.endswith(("</w>", "@@")) for piece in pieces),
-        "a table of pieces and numbers": sum(bool(_WITH_NUMBER.fullmatch(piece)) for piece in pieces),
+        "a SentencePiece vocabulary": [piece for piece in sample if piece.startswith("▁")],
+        "a BPE vocabulary": [piece for piece in sample if piece.startswith("Ġ") or piece.endswith(("</w>", "@@"))],
+        "a table of pieces and numbers": [piece for piece in sample if _WITH_NUMBER.fullmatch(piece)],
     }
-    return next((kind for kind, count in signs.items() if count > max(continuations, 0.02 * len(pieces))), None)
+    for description, found in signs.items():
+        if len(found) > max(len(continuations), 0.02 * len(sample)):
+            return description
+    return None

@@ -1,0 +1,70 @@
+"""The table of families. A family is one `model_type` of Hugging Face folders, with its config and tensor names."""
+
+from bertjax.errors import UserError
+from bertjax.interop.bundle import Bundle
+from bertjax.interop.config_fields import Fields
+from bertjax.interop.families.base import Family
+from bertjax.interop.families.bert import Bert
+from bertjax.interop.families.modernbert import ModernBert
+from bertjax.interop.families.native import Native
+from bertjax.interop.families.transformers_family import TransformersFamily
+from bertjax.model.config import ModelConfig
+
+# By `model_type`. A new model takes the first that can express it, so the order matters.
+FAMILIES: dict[str, TransformersFamily] = {
+    "bert": Bert(),
+    "modernbert": ModernBert(),
+}
+NATIVE = Native()  # For a model that none of them can express.
+
+
+def of_config(fields: Fields, source: object) -> Family:
+    """The family that a config.json names. Messages call the model `source`."""
+    model_type = fields.get("model_type", "bert")  # The oldest folders have none.
+    if model_type == NATIVE.model_type:
+        return NATIVE
+    if isinstance(model_type, str) and model_type in FAMILIES:
+        return FAMILIES[model_type]
+    *others, last = map(repr, FAMILIES)
+    raise UserError(
+        f"{source} is a {model_type!r} model, and bertjax loads only {', '.join(others)} and {last}. "
+        "Run it with transformers, or choose a BERT such as google-bert/bert-base-uncased."
+    )
+
+
+def for_export(bundle: Bundle) -> Family:
+    """The family that a model is saved as: its own if that can express it, or else the first that can."""
+    for family in _own_first(bundle):
+        if family.can_express(bundle):
+            return family
+    return NATIVE
+
+
+def architecture_problem(config: ModelConfig) -> str | None:
+    """Why no transformers class can express this encoder, or None if one can."""
+    clauses: list[str] = []
+    for family in FAMILIES.values():
+        changes = ", ".join(family.changes_needed(config))
+        if not changes:
+            return None
+        if clauses:
+            clauses.append(f"its {family.title} {changes}")
+        else:
+            clauses.append(f"transformers' {family.title} would need {changes}")
+    return ", and ".join(clauses)
+
+
+def model_problem(bundle: Bundle) -> str | None:
+    """`architecture_problem`, for the heads too."""
+    if for_export(bundle) is not NATIVE:
+        return None
+    for family in _own_first(bundle):
+        if not family.changes_needed(bundle.config):
+            return family.head_problem(bundle)
+    return architecture_problem(bundle.config)
+
+
+def _own_first(bundle: Bundle) -> list[TransformersFamily]:
+    own = [family for name, family in FAMILIES.items() if name == bundle.family]
+    others = [family for name, family in FAMILIES.items() if name != bundle.family]
+    return own + others

@@ -1,0 +1,65 @@
+"""The tasks that transformers has classes for, in every family, and their labels in config.json."""
+
+import dataclasses
+
+from bertjax.interop.bundle import SavedTask
+from bertjax.interop.config_fields import Fields
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskClass:
+    ending: str  # Of the class's name, after the family's stem.
+    part: str  # The part of our parameters that is its output layer.
+    pools: bool  # Whether it reads one vector for a whole example, or else one for each token.
+    has_labels: bool
+
+
+# By `SavedTask.kind`. A task that is not here needs nothing here: it is stored under our own names.
+TASK_CLASSES = {
+    "classification": TaskClass("ForSequenceClassification", "classifier", pools=True, has_labels=True),
+    "span": TaskClass("ForQuestionAnswering", "span", pools=False, has_labels=False),
+    "choice": TaskClass("ForMultipleChoice", "classifier", pools=True, has_labels=False),
+    "tagging": TaskClass("ForTokenClassification", "classifier", pools=False, has_labels=True),
+}
+OUTPUT_PARTS = frozenset(task_class.part for task_class in TASK_CLASSES.values())
+
+
+def output_part(task: SavedTask | None) -> str | None:
+    """The part that must hold a task's output layer. None without a task, or if transformers has no class for it."""
+    if task is None or task.kind not in TASK_CLASSES:
+        return None
+    return TASK_CLASSES[task.kind].part
+
+
+def classifier_outputs(task: SavedTask | None) -> int:
+    if task is None or task.kind == "choice":  # Each choice gets one score.
+        return 1
+    return len(task.labels)
+
+
+def read_kind(fields: Fields) -> str | None:
+    """The kind of task that the config's class does, if it does one."""
+    class_name, *_ = fields.get("architectures") or [""]
+    for kind, task_class in TASK_CLASSES.items():
+        if class_name.endswith(task_class.ending):
+            return kind
+    return None
+
+
+def read_labels(fields: Fields) -> tuple[str, ...]:
+    by_id = fields.get("id2label")
+    if not by_id:  # transformers leaves its default labels out of the file.
+        return tuple(f"LABEL_{index}" for index in range(fields.get("num_labels", 2)))
+    return tuple(str(by_id[index]) for index in sorted(by_id, key=int))
+
+
+def write_labels(task: SavedTask) -> Fields:
+    if not TASK_CLASSES[task.kind].has_labels:
+        return {}
+    fields: Fields = {
+        "id2label": {str(index): label for index, label in enumerate(task.labels)},
+        "label2id": {label: index for index, label in enumerate(task.labels)},
+    }
+    if task.kind == "classification":
+        fields["problem_type"] = "regression" if len(task.labels) == 1 else "single_label_classification"
+    return fields
