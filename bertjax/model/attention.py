@@ -1,15 +1,17 @@
-"""Attention over packed rows. `plain` is the definition, and every kernel has to agree with it."""
+"""Attention over packed rows. `plain` is the definition, and every faster route has to agree with it.
+
+A query is [rows, queries, heads, size], and so is the result. Keys and values are [rows, keys, heads, size].
+A bias is added to the scaled scores. It is [rows, heads, queries, keys], or broadcasts to that.
+"""
 
 import importlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bertjax.model import dropout
+from bertjax.model import fast_attention
 from bertjax.model.kernels import fused_attention
-from bertjax.model.layers import costly
-from bertjax.model.pattern import HIDDEN_SCORE, Pattern
+from bertjax.model.pattern import Pattern
 
 # Imported on first use, so that a JAX release without one of Pallas's backends loses only that kernel.
 KERNELS = {"tpu": "bertjax.model.kernels.tpu_attention", "gpu": "bertjax.model.kernels.gpu_attention"}
@@ -17,80 +19,93 @@ KERNELS = {"tpu": "bertjax.model.kernels.tpu_attention", "gpu": "bertjax.model.k
 _QUERY_BLOCK = 1024
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, implementation: str) -> jax.Array:
-    """query: [rows, queries, heads, size]; key, value: [rows, keys, heads, size]. The result is shaped as query."""
+def plain(
+    query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, bias: jax.Array | None = None
+) -> jax.Array:
+    """softmax(query key / sqrt(size) + bias) value, with dropout on the probabilities. JAX derives its gradient."""
+    weights = probabilities(query, key, pattern, bias).astype(value.dtype)
+    return jnp.einsum("bhqk,bkhd->bqhd", pattern.drop(weights), value)
+
+
+def probabilities(query: jax.Array, key: jax.Array, pattern: Pattern, bias: jax.Array | None = None) -> jax.Array:
+    """Float32 [rows, heads, queries, keys], before dropout."""
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
+    scores *= query.shape[-1] ** -0.5
+    if bias is not None:
+        scores += bias
+    return jax.nn.softmax(pattern.mask(scores))
+
+
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    pattern: Pattern,
+    implementation: str,
+    bias: jax.Array | None = None,
+) -> jax.Array:
+    """What `plain` gives, by a faster route. `implementation` is one of `KERNELS`, or "plain" for no kernel.
+
+    A kernel declines what it cannot do with a `NotImplementedError`. "plain" can do everything.
+    """
     if implementation != "plain":
-        return fused_attention.attend(importlib.import_module(KERNELS[implementation]), query, key, value, pattern)
+        if bias is not None:
+            raise NotImplementedError(f"The {implementation} attention kernel cannot add a bias to the scores.")
+        kernel = importlib.import_module(KERNELS[implementation])
+        return fused_attention.attend(kernel, query, key, value, pattern)
     if query.shape[1] > _QUERY_BLOCK:
-        return _in_blocks(query, key, value, pattern)
-    return plain(query, key, value, pattern)
-
-
-@jax.custom_vjp
-def plain(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
-    return _plain_forward(query, key, value, pattern)[0]
-
-
-def _plain_forward(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> tuple[jax.Array, Any]:
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) * query.shape[-1] ** -0.5
-    visible = pattern.visible(
-        pattern.query_examples[:, :, None] == pattern.key_examples[:, None, :],
-        pattern.query_places[:, :, None] - jnp.arange(key.shape[1]),
-    )
-    scores = jnp.where(visible[:, None], scores, HIDDEN_SCORE)
-    weights = jnp.exp(scores - costly(scores.max(-1))[..., None])
-    weights = (weights * costly(1 / weights.sum(-1))[..., None]).astype(value.dtype)
-    output = costly(jnp.einsum("bhqk,bkhd->bqhd", _drop(weights, pattern), value))
-    return output, (query, key, value, pattern, weights, output)
-
-
-def _plain_backward(saved: Any, output_grad: jax.Array) -> Any:
-    query, key, value, pattern, weights, output = saved
-    weight_grads = jnp.einsum("bqhd,bkhd->bhqk", output_grad, value, preferred_element_type=jnp.float32)
-    # Softmax's gradient needs the weighted mean of `weight_grads`. It equals this sum over much smaller arrays.
-    means = (output.astype(jnp.float32) * output_grad).sum(-1).mT[..., None]
-    score_grads = (weights * (_drop(weight_grads, pattern) - means) * query.shape[-1] ** -0.5).astype(query.dtype)
-    return (
-        jnp.einsum("bhqk,bkhd->bqhd", score_grads, key),
-        jnp.einsum("bhqk,bqhd->bkhd", score_grads, query),
-        jnp.einsum("bhqk,bqhd->bkhd", _drop(weights, pattern), output_grad),
-        None,
-    )
-
-
-plain.defvjp(_plain_forward, _plain_backward)
-
-
-def _drop(weights: jax.Array, pattern: Pattern) -> jax.Array:
-    if pattern.query_codes is None:
-        return weights
-    return dropout.drop(weights, pattern.query_codes, pattern.key_codes, pattern.rate)
+        return _in_blocks(query, key, value, pattern, bias)
+    return _at_once(query, key, value, pattern, bias)
 
 
 def rotate(heads: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
     """Rotary positions for [rows, length, heads, size], pairing each feature with the one half a head away."""
     size = heads.shape[-1]
-    angles = positions[:, :, None, None] * (1 / theta ** (jnp.arange(0, size, 2, dtype=jnp.float32) / size))
+    frequencies = 1 / theta ** (jnp.arange(0, size, 2, dtype=jnp.float32) / size)
+    angles = positions[:, :, None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(heads, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(heads.dtype)
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return rotated.astype(heads.dtype)
 
 
-def _in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
-    """`plain` on a block of queries at a time, recomputed in the backward pass, so that memory is linear in length."""
-    queries = query.shape[1]
+def _at_once(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, bias: jax.Array | None) -> jax.Array:
+    if bias is None:
+        return fast_attention.attend(query, key, value, pattern)
+    return plain(query, key, value, pattern, bias)  # The hand-written gradient has no term for a bias.
 
-    def blocks(array: jax.Array, axis: int) -> jax.Array:
-        padding = [(0, -queries % _QUERY_BLOCK if index == axis else 0) for index in range(array.ndim)]
-        padded = jnp.pad(array, padding)
-        return jnp.moveaxis(padded.reshape(*array.shape[:axis], -1, _QUERY_BLOCK, *array.shape[axis + 1 :]), axis, 0)
+
+def _in_blocks(
+    query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, bias: jax.Array | None
+) -> jax.Array:
+    """A block of queries at a time, recomputed in the backward pass, so that the scores' memory is linear in length."""
+    rows, queries, heads, size = query.shape
+    if bias is not None:
+        bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, (1, 1, queries, 1)))
 
     @jax.checkpoint
-    def one_block(block: tuple[jax.Array, dict[str, jax.Array]]) -> jax.Array:
-        return plain(block[0], key, value, pattern.replace(**block[1]))
+    def attend_block(block: dict[str, jax.Array]) -> jax.Array:
+        block_pattern = pattern.replace(
+            query_examples=block["query_examples"], query_places=block["query_places"], query_codes=block["query_codes"]
+        )
+        return _at_once(block["query"], key, value, block_pattern, block["bias"])
 
-    fields = {"query_examples": blocks(pattern.query_examples, 1), "query_places": blocks(pattern.query_places, 1)}
-    if pattern.query_codes is not None:
-        fields["query_codes"] = blocks(pattern.query_codes, 2)
-    outputs = jnp.moveaxis(jax.lax.map(one_block, (blocks(query, 1), fields)), 0, 1)
-    return outputs.reshape(query.shape[0], -1, *query.shape[2:])[:, :queries]
+    blocks = {
+        "query": _split_queries(query, axis=1),
+        "query_examples": _split_queries(pattern.query_examples, axis=1),
+        "query_places": _split_queries(pattern.query_places, axis=1),
+        "query_codes": _split_queries(pattern.query_codes, axis=2),
+        "bias": _split_queries(bias, axis=2),
+    }
+    outputs = jax.lax.map(attend_block, blocks)  # [blocks, rows, queries of a block, heads, size]
+    return jnp.moveaxis(outputs, 0, 1).reshape(rows, -1, heads, size)[:, :queries]
+
+
+def _split_queries(array: jax.Array | None, axis: int) -> jax.Array | None:
+    """Pads the queries' axis to whole blocks, and gives the blocks a new first axis."""
+    if array is None:
+        return None
+    padding = [(0, 0)] * array.ndim
+    padding[axis] = (0, -array.shape[axis] % _QUERY_BLOCK)
+    shape = (*array.shape[:axis], -1, _QUERY_BLOCK, *array.shape[axis + 1 :])
+    return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)

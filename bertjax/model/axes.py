@@ -1,4 +1,8 @@
-"""The model's named axes, and the mesh axes that each is split over."""
+"""The model's named axes, and the mesh axes that each is split over.
+
+"data" splits the batch. "fsdp" splits the batch too, and the weights, which are gathered when they are used.
+"model" splits each matmul, by attention heads, feed-forward features ("mlp") or vocabulary.
+"""
 
 import jax
 from jax.sharding import PartitionSpec
@@ -8,7 +12,8 @@ RULES = {"batch": ("data", "fsdp"), "heads": "model", "mlp": "model", "vocab": "
 
 
 def spec(*names: str | None) -> PartitionSpec:
-    return PartitionSpec(*(name and RULES[name] for name in names))
+    """The layout of an array whose axes have these names. `None` is an axis that is not split."""
+    return PartitionSpec(*(None if name is None else RULES[name] for name in names))
 
 
 def constrain(array: jax.Array, *names: str | None) -> jax.Array:

@@ -1,6 +1,7 @@
 """What a model is, and how it is executed."""
 
 import dataclasses
+from typing import Any
 
 from bertjax.errors import UserError
 
@@ -38,17 +39,14 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
             if field.type in (int, float):
-                may_be_zero = field.name in ("type_vocab_size", "local_window") or field.name.endswith("_prob")
-                if not isinstance(value, int | field.type) or not (value >= 0 if may_be_zero else value > 0):
-                    raise UserError(f"model.{field.name}={value!r} must be a positive {field.type.__name__}.")
-                if field.name.endswith("_prob") and value >= 1:
-                    raise UserError(f"model.{field.name}={value} must be below 1.")
-        if self.hidden_size % self.num_attention_heads or (self.rotary and self.head_size % 2):
+                _check_number(field.name, getattr(self, field.name), field.type)
+        odd_rotary_heads = self.rotary and self.head_size % 2  # Rotary positions turn features in pairs.
+        if self.hidden_size % self.num_attention_heads or odd_rotary_heads:
+            needed = "equal and even" if self.rotary else "equal"
             raise UserError(
                 f"model.hidden_size={self.hidden_size} does not split into model.num_attention_heads="
-                f"{self.num_attention_heads} heads of equal{' and even' * self.rotary} size."
+                f"{self.num_attention_heads} heads of {needed} size."
             )
         if self.hidden_act not in ACTIVATIONS:
             raise UserError(f"model.hidden_act={self.hidden_act!r} is not one of {', '.join(ACTIVATIONS)}.")
@@ -64,7 +62,8 @@ class ModelConfig:
 
     def window(self, layer: int) -> int:
         """How far a layer attends to each side, or 0 for no limit."""
-        return self.local_window // 2 if layer % self.global_every else 0
+        is_global = layer % self.global_every == 0
+        return 0 if is_global else self.local_window // 2
 
     def check_length(self, length: int, key: str) -> None:
         if length > self.max_position_embeddings:
@@ -74,21 +73,41 @@ class ModelConfig:
             )
 
     def training_flops(self, tokens: float, token_pairs: float, predictions: float) -> float:
-        """Matrix-product FLOPs of a forward and backward pass. `token_pairs` sums each example's length squared."""
+        """Matmul FLOPs of a forward and backward pass. `token_pairs` sums each example's length squared."""
         hidden, layers = self.hidden_size, self.num_hidden_layers
-        dense = 4 * hidden**2 + (3 if self.gated else 2) * hidden * self.intermediate_size
-        windows = [self.window(layer) for layer in range(layers)]
-        attended = sum(min(token_pairs, 2 * window * tokens) if window else token_pairs for window in windows)
-        return 6 * (layers * dense * tokens + 2 * hidden * attended + predictions * hidden * (hidden + self.vocab_size))
+        feed_forward_matrices = 3 if self.gated else 2
+        layer_weights = 4 * hidden**2 + feed_forward_matrices * hidden * self.intermediate_size
+
+        attended_pairs: float = 0
+        for layer in range(layers):
+            window = self.window(layer)
+            attended_pairs += min(token_pairs, 2 * window * tokens) if window else token_pairs
+
+        # Multiply-adds of the forward pass. Each is two FLOPs, and the backward pass does twice as many.
+        dense = layers * layer_weights * tokens
+        attention = 2 * hidden * attended_pairs
+        masked_lm_head = predictions * hidden * (hidden + self.vocab_size)
+        return 6 * (dense + attention + masked_lm_head)
+
+
+def _check_number(name: str, value: Any, kind: Any) -> None:
+    """`kind` is `int` or `float`. An int will do for a float."""
+    is_probability = name.endswith("_prob")
+    may_be_zero = is_probability or name in ("type_vocab_size", "local_window")
+    is_number = isinstance(value, int | kind)
+    if not (is_number and (value > 0 or (may_be_zero and value == 0))):
+        raise UserError(f"model.{name}={value!r} must be a positive {kind.__name__}.")
+    if is_probability and value >= 1:
+        raise UserError(f"model.{name}={value} must be below 1.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
     """Choices that change speed and memory, and the result only by rounding."""
 
-    dtype: str = "float32"  # Of matrix products. Parameters, norms, softmax and loss are always float32.
-    attention: str = "plain"
-    remat: bool = False
+    dtype: str = "float32"  # Of matmuls. Parameters, norms, softmax and loss are always float32.
+    attention: str = "plain"  # Or the name of a kernel in `attention.KERNELS`.
+    remat: bool = False  # Compute each layer again in the backward pass, instead of storing its values.
     scan: bool = False  # Compile one layer and loop over it.
 
     @classmethod

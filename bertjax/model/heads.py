@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
-from bertjax.model.layers import ACTIVATE, UNSET, Batch, dense, norm
+from bertjax.model.layers import ACTIVATE, UNSET, Batch, Norm, dense
 
 
 class Transform(nn.Module):
@@ -21,9 +21,9 @@ class Transform(nn.Module):
     @nn.compact
     def __call__(self, hidden: jax.Array) -> jax.Array:
         config, dtype = self.config, self.execution.dtype
-        return norm(config, dtype, "norm")(
-            ACTIVATE[config.hidden_act](dense(config, config.hidden_size, dtype, "dense")(hidden))
-        )
+        hidden = dense(config, config.hidden_size, dtype, "dense")(hidden)
+        hidden = ACTIVATE[config.hidden_act](hidden)
+        return Norm(config, dtype, name="norm")(hidden)
 
 
 class VocabularyProjection(nn.Module):
@@ -35,31 +35,37 @@ class VocabularyProjection(nn.Module):
     def __call__(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
         size = self.config.padded_vocab_size
         bias = self.param("bias", UNSET, (size,))
-        logits = _scores(hidden.reshape(-1, hidden.shape[-1]), table.astype(hidden.dtype))
-        logits = logits.reshape(*hidden.shape[:-1], size)
-        return constrain(
-            logits + jnp.where(jnp.arange(size) < self.config.vocab_size, bias, -1e9), "batch", None, "vocab"
-        )
+        tokens = hidden.reshape(-1, hidden.shape[-1])
+        logits = _logits(tokens, table.astype(hidden.dtype)).reshape(*hidden.shape[:-1], size)
+        is_real = jnp.arange(size) < self.config.vocab_size
+        logits += jnp.where(is_real, bias, -1e9)
+        return constrain(logits, "batch", None, "vocab")
 
 
 @jax.custom_vjp
-def _scores(hidden: jax.Array, table: jax.Array) -> jax.Array:
+def _logits(hidden: jax.Array, table: jax.Array) -> jax.Array:
+    """[predictions, hidden] and [vocabulary, hidden] give [predictions, vocabulary]."""
     return jnp.einsum("ph,vh->pv", hidden, table, preferred_element_type=jnp.float32)
 
 
-def _scores_backward(saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The derived gradient would inherit float32 from the logits, and so would its two products."""
+def _logits_forward(hidden: jax.Array, table: jax.Array) -> tuple[jax.Array, Any]:
+    return _logits(hidden, table), (hidden, table)
+
+
+def _logits_backward(saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The derived gradient would inherit float32 from the logits, and so would its two matmuls."""
     hidden, table = saved
     grad = grad.astype(hidden.dtype)
     return grad @ table, jnp.einsum("pv,ph->vh", grad, hidden)
 
 
-_scores.defvjp(lambda *inputs: (_scores(*inputs), inputs), _scores_backward)
+_logits.defvjp(_logits_forward, _logits_backward)
 
 
 def pool(config: ModelConfig, execution: Execution, hidden: jax.Array) -> jax.Array:
     """The pooler on [CLS] vectors. Call it inside a compact module, which gains the parameters `pooler`."""
-    return jnp.tanh(dense(config, config.hidden_size, execution.dtype, "pooler", use_bias=True)(hidden))
+    pooler = dense(config, config.hidden_size, execution.dtype, "pooler", use_bias=True)
+    return jnp.tanh(pooler(hidden))
 
 
 class PreTraining(nn.Module):
@@ -76,16 +82,21 @@ class PreTraining(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, keys: jax.Array | None = None) -> dict[str, jax.Array]:
         config, execution = self.config, self.execution
-        wanted = [
-            jnp.asarray(batch[name], jnp.int32) for name in ("masked_positions", "cls_positions") if name in batch
-        ]
         encoder = Encoder(config, execution, name="encoder")
-        hidden = encoder(batch, keys, jnp.concatenate(wanted, axis=1))
+
+        # The last layer is computed only where a head reads it: at the masked positions, then at each [CLS].
+        wanted = [batch[name] for name in ("masked_positions", "cls_positions") if name in batch]
+        hidden = encoder(batch, keys, jnp.concatenate(wanted, axis=1, dtype=jnp.int32))
+
         outputs = {}
         if "masked_positions" in batch:
-            predicted = Transform(config, execution, name="transform")(hidden[:, : wanted[0].shape[1]])
-            outputs["masked_lm"] = VocabularyProjection(config, name="masked_lm")(predicted, encoder.embeddings.word)
+            predictions = batch["masked_positions"].shape[1]
+            transformed = Transform(config, execution, name="transform")(hidden[:, :predictions])
+            projection = VocabularyProjection(config, name="masked_lm")
+            outputs["masked_lm"] = projection(transformed, encoder.embeddings.word)
         if "cls_positions" in batch:
-            outputs["pooled"] = pool(config, execution, hidden[:, -wanted[-1].shape[1] :])
-            outputs["next_sentence"] = dense(config, 2, "float32", "next_sentence", use_bias=True)(outputs["pooled"])
+            examples = batch["cls_positions"].shape[1]
+            outputs["pooled"] = pool(config, execution, hidden[:, -examples:])
+            classifier = dense(config, 2, "float32", "next_sentence", use_bias=True)
+            outputs["next_sentence"] = classifier(outputs["pooled"])
         return outputs

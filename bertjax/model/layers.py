@@ -32,17 +32,24 @@ def costly(values: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _gelu(values: jax.Array) -> jax.Array:
+    """x (1 + tanh(linear x + cubic x^3)) / 2, the original's approximation."""
     return jax.nn.gelu(values, approximate=True)
 
 
+def _gelu_forward(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _gelu(values), values
+
+
 def _gelu_backward(values: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
-    x, linear, cubic = values.astype(jnp.float32), math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)
+    linear = math.sqrt(2 / math.pi)
+    cubic = 0.044715 * linear
+    x = values.astype(jnp.float32)
     tanh = jnp.tanh(x * (linear + cubic * x * x))
     slope = 0.5 * (1 + tanh) * (1 + x * (1 - tanh) * (linear + 3 * cubic * x * x))
     return ((grad * slope).astype(values.dtype),)
 
 
-_gelu.defvjp(lambda values: (_gelu(values), values), _gelu_backward)
+_gelu.defvjp(_gelu_forward, _gelu_backward)
 
 ACTIVATE: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": _gelu,
@@ -55,15 +62,18 @@ ACTIVATE: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def dense(config: ModelConfig, width: int, dtype: str, name: str, use_bias: bool | None = None) -> nn.Dense:
-    use_bias = config.use_bias if use_bias is None else use_bias
-    return nn.Dense(width, use_bias=use_bias, dtype=dtype, kernel_init=UNSET, dot_general=_product, name=name)
+    """A dense layer to `width` features, which has a bias if the config says so, unless `use_bias` decides."""
+    if use_bias is None:
+        use_bias = config.use_bias
+    return nn.Dense(width, use_bias=use_bias, dtype=dtype, kernel_init=UNSET, dot_general=_matmul, name=name)
 
 
-def _product(inputs: jax.Array, kernel: jax.Array, *_: Any, **options: Any) -> jax.Array:
+def _matmul(inputs: jax.Array, kernel: jax.Array, *_: Any, **options: Any) -> jax.Array:
     if inputs.dtype != jnp.float32:
         return jnp.dot(inputs, kernel, **options)
     # Float32 means a CPU, where a kernel's gradient summed over two axes is laid out so that it runs at half speed.
-    return jnp.dot(inputs.reshape(-1, inputs.shape[-1]), kernel, **options).reshape(*inputs.shape[:-1], -1)
+    tokens = inputs.reshape(-1, inputs.shape[-1])
+    return jnp.dot(tokens, kernel, **options).reshape(*inputs.shape[:-1], -1)
 
 
 class Norm(nn.Module):
@@ -81,21 +91,23 @@ class Norm(nn.Module):
         return _normalize(values, self.scale, self.bias, self.config.layer_norm_eps, self.dtype)
 
     def of_sum(self, residual: jax.Array, update: jax.Array, codes: dropout.Codes | None, kernels: str) -> jax.Array:
-        """The norm of `residual` plus `update` after dropout, all [rows, length, hidden] of `dtype`."""
-        rate, epsilon = self.config.hidden_dropout_prob, self.config.layer_norm_eps
+        """The norm of `residual` plus `update` after dropout, all [rows, length, hidden] of `dtype`.
+
+        `codes` comes from `dropout.codes_for`. `kernels` is `Execution.attention`: the GPU's two kernels go together.
+        """
+        rate = self.config.hidden_dropout_prob
         if kernels == "gpu":
-            fused = importlib.import_module("bertjax.model.kernels.gpu_norm").of_sum
-            return fused(residual, update, codes, self.scale, self.bias, rate, epsilon)
-        return self(costly(residual + (update if codes is None else dropout.drop(update, *codes, rate))))
-
-
-def norm(config: ModelConfig, dtype: str, name: str) -> Norm:
-    return Norm(config, dtype, name=name)
+            gpu_norm = importlib.import_module("bertjax.model.kernels.gpu_norm")
+            return gpu_norm.of_sum(residual, update, codes, self.scale, self.bias, rate, self.config.layer_norm_eps)
+        if codes is not None:
+            update = dropout.drop(update, codes.lines, codes.columns, rate)
+        return self(costly(residual + update))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def _normalize(values: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, dtype: str) -> jax.Array:
-    return _normalize_forward(values, scale, bias, epsilon, dtype)[0]
+    output, _ = _normalize_forward(values, scale, bias, epsilon, dtype)
+    return output
 
 
 def _normalize_forward(values: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, dtype: str) -> Any:
@@ -105,16 +117,27 @@ def _normalize_forward(values: jax.Array, scale: jax.Array, bias: jax.Array, eps
         variance = jnp.square(wide - mean[..., None]).mean(-1)
     else:  # One pass over the values. What it loses to cancellation is far below their own rounding.
         variance = jnp.maximum(jnp.square(wide).mean(-1) - jnp.square(mean), 0)
-    gain = costly(jax.lax.rsqrt(variance + epsilon))
-    return ((wide - mean[..., None]) * gain[..., None] * scale + bias).astype(dtype), (values, mean, gain, scale)
+    inverse_std = costly(jax.lax.rsqrt(variance + epsilon))
+    standardized = (wide - mean[..., None]) * inverse_std[..., None]
+    output = standardized * scale + bias
+    return output.astype(dtype), (values, mean, inverse_std, scale)
 
 
 def _normalize_backward(epsilon: float, dtype: str, saved: Any, grad: jax.Array) -> Any:
-    values, mean, gain, scale = saved
-    grad, tokens = grad.astype(jnp.float32), tuple(range(grad.ndim - 1))
-    unit, scaled = (values - mean[..., None]) * gain[..., None], grad * scale
-    centred = scaled - scaled.mean(-1, keepdims=True) - unit * (scaled * unit).mean(-1, keepdims=True)
-    return (centred * gain[..., None]).astype(values.dtype), (grad * unit).sum(tokens), grad.sum(tokens)
+    values, mean, inverse_std, scale = saved
+    grad = grad.astype(jnp.float32)
+    standardized = (values - mean[..., None]) * inverse_std[..., None]
+
+    # Shifting or stretching a token's values changes nothing, so those two components of the gradient are removed.
+    scaled = grad * scale
+    centred = scaled - scaled.mean(-1, keepdims=True)
+    stretch = standardized * (scaled * standardized).mean(-1, keepdims=True)
+    values_grad = ((centred - stretch) * inverse_std[..., None]).astype(values.dtype)
+
+    token_axes = tuple(range(grad.ndim - 1))
+    scale_grad = (grad * standardized).sum(token_axes)
+    bias_grad = grad.sum(token_axes)
+    return values_grad, scale_grad, bias_grad
 
 
 _normalize.defvjp(_normalize_forward, _normalize_backward)
@@ -126,5 +149,6 @@ def gather(values: jax.Array, positions: jax.Array | None) -> jax.Array:
         return values
     if values.dtype == jnp.bfloat16:
         # Exact, and an accelerator multiplies by a one-hot matrix faster than it gathers and scatters rows.
-        return jnp.einsum("bnl,bl...->bn...", jax.nn.one_hot(positions, values.shape[1], dtype=values.dtype), values)
+        one_hot = jax.nn.one_hot(positions, values.shape[1], dtype=values.dtype)
+        return jnp.einsum("bnl,bl...->bn...", one_hot, values)
     return jax.vmap(lambda row, places: row.at[places].get(mode="promise_in_bounds"))(values, positions)

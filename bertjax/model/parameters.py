@@ -24,6 +24,7 @@ from bertjax.model.heads import PreTraining
 
 Params = dict[str, Any]
 
+# The arrays whose first axis is the vocabulary.
 BY_VOCABULARY = ("encoder/embeddings/word", "masked_lm/bias")
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,10 @@ def shapes(model: nn.Module, *inputs: str) -> Params:
 
 
 def pretraining_shapes(config: ModelConfig, next_sentence: bool = True) -> Params:
-    return shapes(PreTraining(config, Execution(scan=True)), "masked_positions", *["cls_positions"] * next_sentence)
+    model = PreTraining(config, Execution(scan=True))  # Scanned, it is quicker to trace.
+    if next_sentence:
+        return shapes(model, "masked_positions", "cls_positions")
+    return shapes(model, "masked_positions")
 
 
 def initialize(shapes: Params, config: ModelConfig, seed: int) -> Params:
@@ -56,23 +60,30 @@ def initialize(shapes: Params, config: ModelConfig, seed: int) -> Params:
     """
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name.endswith(("scale", "bias")):
-            return np.full(shape, name.endswith("scale"), np.float32)
+        if name.endswith("scale"):
+            return np.ones(shape, np.float32)
+        if name.endswith("bias"):
+            return np.zeros(shape, np.float32)
         generator = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        values = generator.standard_normal(math.prod(shape), np.float32)
-        outside = np.flatnonzero(np.abs(values) > 2)
-        while outside.size:
-            values[outside] = generator.standard_normal(outside.size, np.float32)
-            outside = outside[np.abs(values[outside]) > 2]
-        values = values.reshape(shape)
+        values = _truncated_normal(generator, shape)
         values *= config.initializer_range
         if name in BY_VOCABULARY:
             values[config.vocab_size :] = 0
-        if config.pre_norm and name.endswith("output/kernel"):  # Nothing else keeps the residual stream's size level.
+        if config.pre_norm and name.endswith("output/kernel"):  # Nothing else keeps the residual's size level.
             values /= math.sqrt(2 * config.num_hidden_layers)
         return values
 
     return unflatten({name: draw(name, leaf.shape) for name, leaf in flatten(shapes).items()})
+
+
+def _truncated_normal(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Standard normal values. Any beyond two standard deviations is drawn again."""
+    values = generator.standard_normal(math.prod(shape), np.float32)
+    outside = np.flatnonzero(np.abs(values) > 2)
+    while outside.size:
+        values[outside] = generator.standard_normal(outside.size, np.float32)
+        outside = outside[np.abs(values[outside]) > 2]
+    return values.reshape(shape)
 
 
 def start_from(given: Params | None, shapes: Params, config: ModelConfig, seed: int) -> Params:
@@ -89,7 +100,8 @@ def resize_vocabulary(params: Params, size: int) -> Params:
     flat = {name: np.asarray(value) for name, value in flatten(params).items()}
     for name in flat.keys() & BY_VOCABULARY:
         kept = flat[name][:size]
-        flat[name] = np.concatenate([kept, np.zeros((size - len(kept), *kept.shape[1:]), kept.dtype)])
+        padding = np.zeros((size - len(kept), *kept.shape[1:]), kept.dtype)
+        flat[name] = np.concatenate([kept, padding])
     return unflatten(flat)
 
 
@@ -103,7 +115,10 @@ def checksum(params: Params) -> str:
 
 def count(params: Params, config: ModelConfig) -> int:
     """The number of parameters, without the vocabulary's padding. Takes arrays or their shapes."""
-    return sum(
-        leaf.size // leaf.shape[0] * config.vocab_size if name in BY_VOCABULARY else leaf.size
-        for name, leaf in flatten(params).items()
-    )
+    total = 0
+    for name, leaf in flatten(params).items():
+        if name in BY_VOCABULARY:
+            total += config.vocab_size * math.prod(leaf.shape[1:])
+        else:
+            total += leaf.size
+    return total

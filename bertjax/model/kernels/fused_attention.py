@@ -2,7 +2,11 @@
 
 A kernel is a module with `padded_shape`, `forward` and `backward`. It sees one device's rows and heads. On a CPU it
 runs in Pallas's interpreter, which is slow and meant for tests. A query that sees no key, as padding may, gets a
-finite output that need not be plain attention's.
+finite output that need not be plain attention's. `padded_shape` raises `NotImplementedError` for a shape that the
+kernel cannot hold.
+
+In the kernels, `weights` are the attention probabilities or a multiple of them, and `log_totals` [rows, heads,
+queries] is the log of each query's softmax denominator.
 """
 
 import functools
@@ -12,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from bertjax.model import axes
 from bertjax.model.layers import costly
@@ -21,10 +26,15 @@ from bertjax.model.pattern import Pattern
 def attend(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
     local: Any = functools.partial(_padded, kernel)
     if jax.sharding.get_abstract_mesh().size > 1:
-        heads = axes.spec("batch", None, "heads")
-        specs = jax.tree.map(lambda leaf: axes.spec(*("batch", "heads")[: leaf.ndim - 1]), pattern)
-        local = jax.shard_map(local, in_specs=(heads, heads, heads, specs), out_specs=heads, check_vma=False)
+        by_head = axes.spec("batch", None, "heads")
+        in_specs = (by_head, by_head, by_head, jax.tree.map(_pattern_spec, pattern))
+        local = jax.shard_map(local, in_specs=in_specs, out_specs=by_head, check_vma=False)
     return local(query, key, value, pattern)
+
+
+def _pattern_spec(field: jax.Array) -> PartitionSpec:
+    has_heads = field.ndim == 3
+    return axes.spec("batch", "heads") if has_heads else axes.spec("batch")
 
 
 def _padded(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
@@ -40,21 +50,25 @@ def _padded(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Arr
     pattern = pattern.replace(
         query_examples=pad(pattern.query_examples, queries),
         query_places=pad(pattern.query_places, queries),
-        key_examples=pad(pattern.key_examples, keys, fill=-1),
+        key_examples=pad(pattern.key_examples, keys, fill=-1),  # Of no example, so no query sees them.
         query_codes=pad(pattern.query_codes, heads, queries),
         key_codes=pad(pattern.key_codes, heads, keys),
     )
-    inputs = pad(query, queries, heads, size), pad(key, keys, heads, size), pad(value, keys, heads, size)
-    return _fused(kernel, real_size**-0.5, *inputs, pattern)[:, :real_queries, :real_heads, :real_size]
+    query = pad(query, queries, heads, size)
+    key = pad(key, keys, heads, size)
+    value = pad(value, keys, heads, size)
+    output = _fused(kernel, real_size**-0.5, query, key, value, pattern)
+    return output[:, :real_queries, :real_heads, :real_size]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _fused(kernel: ModuleType, scale: float, *inputs: Any) -> jax.Array:
-    return _forward(kernel, scale, *inputs)[0]
+    output, _ = _forward(kernel, scale, *inputs)
+    return output
 
 
 def _forward(kernel: ModuleType, scale: float, *inputs: Any) -> tuple[jax.Array, Any]:
-    """Besides its inputs and output, the backward pass needs only each query's log of its softmax denominator."""
+    """Besides its inputs and output, the backward pass needs only `log_totals`."""
     output, log_totals = launch(kernel.forward, *inputs, scale=scale)
     # Stored with its heads side by side, which is how the kernel writes it and the next product reads it.
     output = costly(output.reshape(*output.shape[:2], -1)).reshape(output.shape)
@@ -75,5 +89,6 @@ def launch(function: Callable[..., Any], *arrays: Any, **settings: float) -> Any
 
 @jax.jit(static_argnums=(0, 1))  # So that unrolled layers trace a kernel once.
 def _launch(function: Callable[..., Any], settings: Any, *arrays: Any) -> Any:
-    interpreted, compiled = (functools.partial(function, **dict(settings), interpret=flag) for flag in (True, False))
+    interpreted = functools.partial(function, **dict(settings), interpret=True)
+    compiled = functools.partial(function, **dict(settings), interpret=False)
     return jax.lax.platform_dependent(*arrays, cpu=interpreted, default=compiled)

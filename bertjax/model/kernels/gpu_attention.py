@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from bertjax.model import dropout
-from bertjax.model.pattern import HIDDEN_SCORE, Pattern
+from bertjax.model.pattern import MASKED_SCORE, Pattern
 
 _LOG2_E = math.log2(math.e)  # Scores are in base 2, which is what the hardware exponentiates.
 
@@ -24,6 +24,14 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+
+
+class _Tokens(NamedTuple):
+    """What a pattern says about a tile of queries or of keys, laid along one axis of a matrix."""
+
+    examples: Any
+    places: Any
+    codes: Any  # None without dropout.
 
 
 _FORWARD = Tiling(queries=64, keys=64, warps=4, stages=2)
@@ -38,9 +46,8 @@ def padded_shape(queries: int, keys: int, heads: int, size: int) -> tuple[int, i
 def forward(query: Any, key: Any, value: Any, pattern: Pattern, *, scale: float, interpret: bool) -> Any:
     rows, queries, heads, _ = query.shape
     outputs = [query, jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)]
-    return _call(
-        _forward, _FORWARD, queries // _FORWARD.queries, pattern, [query, key, value], outputs, scale, interpret
-    )
+    programs = queries // _FORWARD.queries
+    return _call(_forward, _FORWARD, programs, pattern, [query, key, value], outputs, scale, interpret)
 
 
 def backward(
@@ -58,8 +65,11 @@ def backward(
     # The mean of each query's weight gradients, under its weights.
     means = (output.astype(jnp.float32) * output_grad).sum(-1).mT / pattern.boost
     inputs = [query, key, value, log_totals, means, output_grad]
-    running = [jax.ShapeDtypeStruct(query.shape, jnp.float32)] * (key.shape[1] > _BACKWARD.keys)
-    return _call(_backward, _BACKWARD, 1, pattern, inputs, [query, key, value, *running], scale, interpret)[:3]
+    outputs = [query, key, value]
+    if key.shape[1] > _BACKWARD.keys:  # Room for the queries' gradients to add up over several tiles of keys.
+        outputs.append(jax.ShapeDtypeStruct(query.shape, jnp.float32))
+    query_grad, key_grad, value_grad, *_ = _call(_backward, _BACKWARD, 1, pattern, inputs, outputs, scale, interpret)
+    return query_grad, key_grad, value_grad
 
 
 def _forward(
@@ -73,23 +83,35 @@ def _forward(
         attended, best, total = carried
         span = _tile(index, tiling.keys)
         visible, keep = _masks(pattern, about_queries, _about_keys(pattern, span, 1))
-        scores = jnp.where(visible, _dot(queries, key[span, :].T), HIDDEN_SCORE)
+        scores = jnp.where(visible, _dot(queries, key[span, :].T), MASKED_SCORE)
         new_best = jnp.maximum(best, scores.max(axis=1) * (scale * _LOG2_E))
-        # The floor keeps a query that has seen no key yet clear of the rounding error in such large numbers.
-        weights, decay = jnp.exp2(scores * (scale * _LOG2_E) - new_best[:, None]), jnp.exp2(best - new_best)
+        weights = jnp.exp2(scores * (scale * _LOG2_E) - new_best[:, None])
+        decay = jnp.exp2(best - new_best)
         kept = weights if keep is None else jnp.where(keep, weights, 0)
         attended = attended * decay[:, None] + _dot(kept.astype(value.dtype), value[span, :])
         return attended, new_best, total * decay + weights.sum(axis=1)
 
-    floor = jnp.full(tiling.queries, HIDDEN_SCORE * scale / 2, jnp.float32)
+    # The floor keeps a query that has seen no key yet clear of the rounding error in numbers as large as the mask's.
+    floor = jnp.full(tiling.queries, MASKED_SCORE * scale / 2, jnp.float32)
     start = jnp.zeros(queries.shape, jnp.float32), floor, jnp.full(tiling.queries, 1e-30, jnp.float32)
     attended, best, total = jax.lax.fori_loop(0, key.shape[0] // tiling.keys, add_keys, start)
     output[at, :] = (attended * (pattern.boost / total)[:, None]).astype(output.dtype)
     log_totals[at] = best + jnp.log2(total)
 
 
-def _backward(pattern: Pattern, inputs: list[Any], *grads: Any, scale: float, tiling: Tiling, interpret: bool) -> None:
-    (query, key, value, log_totals, means, output_grad), (query_grad, key_grad, value_grad, *running) = inputs, grads
+def _backward(
+    pattern: Pattern,
+    inputs: list[Any],
+    query_grad: Any,
+    key_grad: Any,
+    value_grad: Any,
+    running_query_grad: Any = None,
+    *,
+    scale: float,
+    tiling: Tiling,
+    interpret: bool,
+) -> None:
+    query, key, value, log_totals, means, output_grad = inputs
     dtype, key_tiles = query.dtype, key.shape[0] // tiling.keys
 
     def add_keys(index: Any, first: bool = False, last: bool = False) -> None:
@@ -97,22 +119,23 @@ def _backward(pattern: Pattern, inputs: list[Any], *grads: Any, scale: float, ti
         keys, values, about_keys = key[span, :], value[span, :], _about_keys(pattern, span, 0)
 
         def add_queries(index: Any, sums: Any) -> Any:
+            key_sum, value_sum = sums
             at = _tile(index, tiling.queries)
             queries, incoming = query[at, :], output_grad[at, :]
             visible, keep = _masks(pattern, _about_queries(pattern, at, 1), about_keys)
             weights = jnp.exp2(_dot(keys, queries.T) * (scale * _LOG2_E) - log_totals[at][None, :])  # [keys, queries]
             weights = jnp.where(visible, weights, 0)
             kept = weights if keep is None else jnp.where(keep, weights, 0)
-            value_sum = sums[1] + _dot(kept.astype(dtype), incoming)
+            value_sum += _dot(kept.astype(dtype), incoming)
             score_grads = (kept * _dot(values, incoming.T) - weights * means[at][None, :]).astype(dtype)
-            key_sum = sums[0] + _dot(score_grads, queries)
+            key_sum += _dot(score_grads, queries)
             query_sum = _dot(score_grads.T, keys)
             if not first:
-                query_sum += running[0][at, :]
+                query_sum += running_query_grad[at, :]
             if last:
                 query_grad[at, :] = (query_sum * (scale * pattern.boost)).astype(dtype)
             else:
-                running[0][at, :] = query_sum
+                running_query_grad[at, :] = query_sum
             return key_sum, value_sum
 
         zeros = jnp.zeros(keys.shape, jnp.float32)
@@ -129,22 +152,26 @@ def _backward(pattern: Pattern, inputs: list[Any], *grads: Any, scale: float, ti
         add_keys(key_tiles - 1, last=True)
 
 
-def _about_queries(pattern: Pattern, at: Any, axis: int) -> list[Any]:
-    """A tile of queries' examples, places and dropout codes, laid along `axis` of a matrix."""
-    refs = pattern.query_examples, pattern.query_places, pattern.query_codes
-    return [None if ref is None else jnp.expand_dims(ref[at], 1 - axis) for ref in refs]
+def _about_queries(pattern: Pattern, at: Any, axis: int) -> _Tokens:
+    codes = None if pattern.query_codes is None else pattern.query_codes[at]
+    return _along(axis, _Tokens(pattern.query_examples[at], pattern.query_places[at], codes))
 
 
-def _about_keys(pattern: Pattern, span: Any, axis: int) -> list[Any]:
+def _about_keys(pattern: Pattern, span: Any, axis: int) -> _Tokens:
     codes = None if pattern.key_codes is None else pattern.key_codes[span]
-    vectors = pattern.key_examples[span], span.start + jnp.arange(span.size), codes
-    return [None if vector is None else jnp.expand_dims(vector, 1 - axis) for vector in vectors]
+    return _along(axis, _Tokens(pattern.key_examples[span], span.start + jnp.arange(span.size), codes))
 
 
-def _masks(pattern: Pattern, queries: list[Any], keys: list[Any]) -> tuple[jax.Array, jax.Array | None]:
+def _along(axis: int, tokens: _Tokens) -> _Tokens:
+    return jax.tree.map(lambda vector: jnp.expand_dims(vector, 1 - axis), tokens)
+
+
+def _masks(pattern: Pattern, queries: _Tokens, keys: _Tokens) -> tuple[jax.Array, jax.Array | None]:
     """Which pairs are visible, and which survive dropout."""
-    visible = pattern.visible(queries[0] == keys[0], queries[1] - keys[1])
-    return visible, None if queries[2] is None else dropout.keep(queries[2], keys[2], pattern.rate)
+    visible = pattern.visible(queries.examples == keys.examples, queries.places - keys.places)
+    if queries.codes is None:
+        return visible, None
+    return visible, dropout.keep(queries.codes, keys.codes, pattern.rate)
 
 
 def _tile(index: Any, size: int) -> Any:

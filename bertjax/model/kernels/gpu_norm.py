@@ -1,6 +1,8 @@
 """Dropout, the residual sum and layer normalisation as one Pallas kernel for GPUs, and the norm's gradient as another.
 
 XLA makes several kernels of each, and reads and writes about three times as many bytes.
+
+`gain` is a token's 1 / standard deviation, and `unit` its values at mean 0 and variance 1, before scale and bias.
 """
 
 import functools
@@ -24,7 +26,8 @@ _TOKENS_PER_SUM = 32  # The backward kernel adds up this many tokens' parameter 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def of_sum(residual: Any, update: Any, codes: Any, scale: Any, bias: Any, rate: float, epsilon: float) -> jax.Array:
     """`layers.Norm.of_sum`."""
-    return _of_sum_forward(residual, update, codes, scale, bias, rate, epsilon)[0]
+    normed, _ = _of_sum_forward(residual, update, codes, scale, bias, rate, epsilon)
+    return normed
 
 
 def _of_sum_forward(residual: Any, update: Any, codes: Any, scale: Any, bias: Any, rate: float, epsilon: float) -> Any:
@@ -44,6 +47,7 @@ of_sum.defvjp(_of_sum_forward, _of_sum_backward)
 
 
 def _by_rows(function: Callable[..., Any], split: Any, shared: Any) -> Any:
+    """Calls `function` on each device, with its rows of `split` and all of `shared`."""
     if jax.sharding.get_abstract_mesh().size > 1:
         rows = axes.spec("batch")
         function = jax.shard_map(function, in_specs=(rows, axes.spec()), out_specs=rows, check_vma=False)
@@ -51,14 +55,15 @@ def _by_rows(function: Callable[..., Any], split: Any, shared: Any) -> Any:
 
 
 def _forward(inputs: Any, params: Any, *, rate: float, epsilon: float, interpret: bool) -> Any:
-    (rows, length, width), dtype = inputs[0].shape, inputs[0].dtype
+    residual, _, codes = inputs
+    rows, length, width = residual.shape
     tokens, padded = math.gcd(length, _TOKENS_AT_ONCE), pl.next_power_of_2(width)
 
     def kernel(inputs: Any, params: Any, normed: Any, unit: Any, gains: Any) -> None:
         (residual, update, codes), (scale, bias) = inputs, params
         change = _load(update, width)
         if codes is not None:
-            keep = dropout.keep(codes[0][...][:, None], _load(codes[1], width)[None, :], rate)
+            keep = dropout.keep(codes.lines[...][:, None], _load(codes.columns, width)[None, :], rate)
             change = jnp.where(keep, change * (1 / (1 - rate)), 0)
         total = _load(residual, width) + change
         centred = total - total.sum(axis=1, keepdims=True) / width
@@ -70,15 +75,16 @@ def _forward(inputs: Any, params: Any, *, rate: float, epsilon: float, interpret
         _store(normed, centred * gain[:, None] * _load(scale, width)[None, :] + _load(bias, width)[None, :], width)
 
     matrix = pl.BlockSpec((None, tokens, padded), lambda part, row: (row, part, 0))
-    by_token = pl.BlockSpec((None, tokens), lambda part, row: (row, part))
-    codes = inputs[2] and (by_token, pl.BlockSpec((None, padded), lambda part, row: (row, 0)))
+    by_token: Any = pl.BlockSpec((None, tokens), lambda part, row: (row, part))
+    by_feature: Any = pl.BlockSpec((None, padded), lambda part, row: (row, 0))
+    code_specs = None if codes is None else dropout.Codes(lines=by_token, columns=by_feature)
     vector = pl.BlockSpec((padded,), lambda part, row: (0,))
-    values = jax.ShapeDtypeStruct((rows, length, width), dtype)
+    values = jax.ShapeDtypeStruct((rows, length, width), residual.dtype)
     return pl.pallas_call(
         kernel,
         out_shape=(values, values, jax.ShapeDtypeStruct((rows, length), jnp.float32)),
         grid=(length // tokens, rows),
-        in_specs=((matrix, matrix, codes), (vector, vector)),
+        in_specs=((matrix, matrix, code_specs), (vector, vector)),
         out_specs=(matrix, matrix, by_token),
         compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
         interpret=interpret,
@@ -87,7 +93,8 @@ def _forward(inputs: Any, params: Any, *, rate: float, epsilon: float, interpret
 
 
 def _backward(inputs: Any, scale: Any, *, interpret: bool) -> Any:
-    (rows, length, width), dtype = inputs[0].shape, inputs[0].dtype
+    unit, _, _ = inputs
+    rows, length, width = unit.shape
     span, padded = math.gcd(rows * length, _TOKENS_PER_SUM), pl.next_power_of_2(width)
     tokens, programs = min(span, _TOKENS_AT_ONCE), rows * length // span
 
@@ -95,12 +102,13 @@ def _backward(inputs: Any, scale: Any, *, interpret: bool) -> Any:
         scale = _load(scale, width)[None, :]
 
         def add_tokens(index: Any, sums: Any) -> Any:
+            scale_sum, bias_sum = sums
             at = pl.ds(index * tokens, tokens)
             unit, grad = _load(units.at[at], width), _load(grads.at[at], width)
             scaled = grad * scale
             mean, along = (values.sum(axis=1, keepdims=True) / width for values in (scaled, scaled * unit))
             _store(sum_grads.at[at], (scaled - mean - unit * along) * gains[at][:, None], width)
-            return sums[0] + grad * unit, sums[1] + grad
+            return scale_sum + grad * unit, bias_sum + grad
 
         zeros = jnp.zeros((tokens, padded), jnp.float32)
         sums = jax.lax.fori_loop(0, span // tokens, add_tokens, (zeros, zeros))
@@ -111,7 +119,7 @@ def _backward(inputs: Any, scale: Any, *, interpret: bool) -> Any:
     sums = jax.ShapeDtypeStruct((programs, width), jnp.float32)
     sum_grad, *param_grads = pl.pallas_call(
         kernel,
-        out_shape=(jax.ShapeDtypeStruct((rows * length, width), dtype), sums, sums),
+        out_shape=(jax.ShapeDtypeStruct((rows * length, width), unit.dtype), sums, sums),
         grid=(programs,),
         in_specs=(matrix, pl.BlockSpec((span,), lambda at: (at,)), matrix, pl.BlockSpec((padded,), lambda at: (0,))),
         out_specs=(matrix, vector, vector),

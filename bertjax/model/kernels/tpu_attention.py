@@ -2,13 +2,14 @@
 
 A whole row stays on chip, so softmax takes one pass. Scores are held as [keys, queries]: sums over keys then add
 whole registers, and what belongs to a query is a compact row. Heads stay side by side, as the projections write them.
-A slab of 128 lanes holds two heads of size 64, and zeroing one head's lanes picks the other at no cost to a matrix
-unit that is at least 128 wide.
+A TPU's registers are 128 "lanes" wide, and a "slab" is that many adjacent features, or one head if it is wider. A slab
+holds two heads of size 64, and zeroing one head's lanes picks the other at no cost to a matrix unit that is at least
+128 wide.
 """
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from bertjax.model import dropout
-from bertjax.model.pattern import HIDDEN_SCORE, Pattern
+from bertjax.model.pattern import MASKED_SCORE, Pattern
 
 MAX_LENGTH = 1024
 _LANES = 128
@@ -25,17 +26,26 @@ _SCORES_PER_STEP = 2 * 512 * 512
 _SCORES_AT_ONCE = 512 * 512
 
 
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]  # That an array is passed to the kernel in.
+    block: pl.BlockSpec  # The part of it that one grid step sees.
+
+
 def padded_shape(queries: int, keys: int, heads: int, size: int) -> tuple[int, int, int, int]:
-    if max(queries, keys) > MAX_LENGTH + _LANES * (queries > keys):
+    # A last layer has a query for each position that a head reads, which can be a few more than the row has tokens.
+    if keys > MAX_LENGTH or queries > MAX_LENGTH + _LANES:
         raise NotImplementedError(f"The TPU kernel holds rows of up to {MAX_LENGTH} tokens, not {keys}.")
     size = max(pl.next_power_of_2(size), 16)
-    return queries + -queries % _LANES, keys + -keys % _LANES, heads + -heads % max(_LANES // size, 1), size
+    heads_per_slab = max(_LANES // size, 1)
+    return queries + -queries % _LANES, keys + -keys % _LANES, heads + -heads % heads_per_slab, size
 
 
 def forward(query: Any, key: Any, value: Any, pattern: Pattern, *, scale: float, interpret: bool) -> Any:
     rows, queries, heads, _ = query.shape
     log_totals = jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)
-    return _call(_forward, pattern, [query, key, value], [query, log_totals], 2, scale, interpret)
+    return _call(
+        _forward, pattern, [query, key, value], [query, log_totals], matmuls=2, scale=scale, interpret=interpret
+    )
 
 
 def backward(
@@ -51,7 +61,7 @@ def backward(
     interpret: bool,
 ) -> Any:
     inputs = [query, key, value, log_totals, output_grad]
-    return _call(_backward, pattern, inputs, [query, key, value], 5, scale, interpret)
+    return _call(_backward, pattern, inputs, [query, key, value], matmuls=5, scale=scale, interpret=interpret)
 
 
 def _forward(pattern: Pattern, inputs: list[Any], output: Any, log_totals: Any, *, scale: float, size: int) -> None:
@@ -59,10 +69,10 @@ def _forward(pattern: Pattern, inputs: list[Any], output: Any, log_totals: Any, 
     chunks = _chunks(pattern)
     for lanes, heads in _slabs(query, size):
         keys, values_across = key[:, lanes], _transpose(value[:, lanes])
-        for chunk, bias in chunks:
+        for chunk, mask in chunks:
             parts = []
             for head, own in heads:
-                scores = _dot(keys, _only(query[chunk, lanes], own, scale), 1) + bias
+                scores = _dot(keys, _only(query[chunk, lanes], own, scale), 1) + mask
                 best = scores.max(axis=0, keepdims=True)
                 weights = jnp.exp(scores - best)
                 total = weights.sum(axis=0, keepdims=True)
@@ -73,16 +83,17 @@ def _forward(pattern: Pattern, inputs: list[Any], output: Any, log_totals: Any, 
 
 
 def _backward(pattern: Pattern, inputs: list[Any], *grads: Any, scale: float, size: int) -> None:
-    (query, key, value, log_totals, output_grad), (query_grad, key_grad, value_grad) = inputs, grads
+    query, key, value, log_totals, output_grad = inputs
+    query_grad, key_grad, value_grad = grads
     chunks, dtype = _chunks(pattern), query.dtype
     for lanes, heads in _slabs(query, size):
         keys, values, keys_across = key[:, lanes], value[:, lanes], _transpose(key[:, lanes])
         key_sum = value_sum = jnp.zeros(keys.shape, jnp.float32)
-        for chunk, bias in chunks:
+        for chunk, mask in chunks:
             parts = []
             for head, own in heads:
                 queries, incoming = _only(query[chunk, lanes], own, scale), _only(output_grad[chunk, lanes], own, 1)
-                weights = jnp.exp(_dot(keys, queries, 1) + bias - log_totals[head : head + 1, chunk])
+                weights = jnp.exp(_dot(keys, queries, 1) + mask - log_totals[head : head + 1, chunk])
                 kept = _drop(pattern, head, chunk, weights)
                 weighted = kept * _dot(values, incoming, 1)
                 score_grads = (weighted - weights * weighted.sum(axis=0, keepdims=True)).astype(dtype)
@@ -112,7 +123,7 @@ def _chunks(pattern: Pattern) -> list[tuple[slice, jax.Array]]:
         chunk = slice(start, start + width)
         same_example = _down(pattern.key_examples[...], width) == pattern.query_examples[:, chunk]
         distance = pattern.query_places[:, chunk] - jax.lax.broadcasted_iota(jnp.int32, (keys, width), 0)
-        chunks.append((chunk, jnp.where(pattern.visible(same_example, distance), 0.0, HIDDEN_SCORE)))
+        chunks.append((chunk, jnp.where(pattern.visible(same_example, distance), 0.0, MASKED_SCORE)))
     return chunks
 
 
@@ -131,9 +142,8 @@ def _down(row: jax.Array, width: int) -> jax.Array:
 def _only(slab: jax.Array, own: slice, scale: float) -> jax.Array:
     """One head of a slab, scaled, with zeros in the lanes of the others."""
     lane = jax.lax.broadcasted_iota(jnp.int32, (1, slab.shape[1]), 1)
-    return (slab.astype(jnp.float32) * jnp.where((lane >= own.start) & (lane < own.stop), scale, 0.0)).astype(
-        slab.dtype
-    )
+    is_own = (lane >= own.start) & (lane < own.stop)
+    return (slab.astype(jnp.float32) * jnp.where(is_own, scale, 0.0)).astype(slab.dtype)
 
 
 def _transpose(matrix: jax.Array) -> jax.Array:
@@ -149,38 +159,42 @@ def _call(
     pattern: Pattern,
     inputs: list[Any],
     outputs: list[Any],
-    products: int,
+    matmuls: int,
     scale: float,
     interpret: bool,
 ) -> Any:
-    """Runs `kernel` once for each row and group of heads. `products` counts its matrix products for a head."""
-    (rows, queries, heads, size), keys = inputs[0].shape, inputs[1].shape[1]
-    slab = max(_LANES // size, 1)
-    fitting = range(slab, max(min(heads, _SCORES_PER_STEP // (max(queries, keys) * keys)), slab) + 1, slab)
-    group = max(count for count in fitting if heads % count == 0)
+    """Runs `kernel` once for each row and group of heads. `matmuls` counts those that it does for a head."""
+    query, key, *_ = inputs
+    rows, queries, heads, size = query.shape
+    keys = key.shape[1]
 
-    def layout(array: Any) -> tuple[tuple[int, ...], pl.BlockSpec]:
-        """The shape that an array is passed in, and the block of it that one step sees."""
+    # The largest group that is whole slabs, divides the heads and fits on chip; and at least one slab.
+    heads_per_slab = max(_LANES // size, 1)
+    heads_that_fit = min(heads, _SCORES_PER_STEP // (max(queries, keys) * keys))
+    groups = range(heads_per_slab, max(heads_that_fit, heads_per_slab) + 1, heads_per_slab)
+    group = max(count for count in groups if heads % count == 0)
+
+    def layout(array: Any) -> _Layout:
         length = array.shape[1 if array.ndim == 4 else -1]
         if array.ndim == 4:  # [rows, length, heads, size]
             spec = pl.BlockSpec((None, length, group * size), lambda row, part: (row, 0, part))
-            return (rows, length, heads * size), spec
+            return _Layout((rows, length, heads * size), spec)
         if array.ndim == 3:  # [rows, heads, length]
             spec = pl.BlockSpec((None, None, group, length), lambda row, part: (row, part, 0, 0))
-            return (rows, heads // group, group, length), spec
-        return (rows, 1, length), pl.BlockSpec((None, 1, length), lambda row, part: (row, 0, 0))
+            return _Layout((rows, heads // group, group, length), spec)
+        return _Layout((rows, 1, length), pl.BlockSpec((None, 1, length), lambda row, part: (row, 0, 0)))
 
     scores = rows * heads * queries * keys
     moved = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves((pattern, inputs, outputs)))
     results = pl.pallas_call(
         functools.partial(kernel, scale=scale, size=size),
-        out_shape=[jax.ShapeDtypeStruct(layout(array)[0], array.dtype) for array in outputs],
+        out_shape=[jax.ShapeDtypeStruct(layout(array).shape, array.dtype) for array in outputs],
         grid=(rows, heads // group),
-        in_specs=jax.tree.map(lambda array: layout(array)[1], (pattern, inputs)),
-        out_specs=[layout(array)[1] for array in outputs],
+        in_specs=jax.tree.map(lambda array: layout(array).block, (pattern, inputs)),
+        out_specs=[layout(array).block for array in outputs],
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel")),
-        cost_estimate=pl.CostEstimate(flops=2 * products * scores * size, transcendentals=scores, bytes_accessed=moved),
+        cost_estimate=pl.CostEstimate(flops=2 * matmuls * scores * size, transcendentals=scores, bytes_accessed=moved),
         interpret=interpret,
         name=f"attention{kernel.__name__}",
-    )(*jax.tree.map(lambda array: array.reshape(layout(array)[0]), (pattern, inputs)))
+    )(*jax.tree.map(lambda array: array.reshape(layout(array).shape), (pattern, inputs)))
     return [result.reshape(array.shape) for result, array in zip(results, outputs, strict=True)]

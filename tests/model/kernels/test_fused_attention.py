@@ -39,7 +39,10 @@ def problem(rows=2, keys=128, queries=None, heads=2, size=64, rate=0.1, packed=T
 
 @jax.jit(static_argnums=0)
 def output_and_gradients(name, inputs, pattern, output_grad):
-    output, backward = jax.vjp(lambda *inputs: attention.attend(*inputs, pattern, name), *inputs)
+    def attend(*inputs):
+        return attention.plain(*inputs, pattern) if name == "plain" else attention.attend(*inputs, pattern, name)
+
+    output, backward = jax.vjp(attend, *inputs)
     return output * (output_grad != 0), *backward(output_grad)  # Multiplied, so that a NaN at padding shows.
 
 

@@ -13,8 +13,8 @@ HAS_PLUGIN = any(entry.name.startswith("xla_cuda") for entry in importlib.metada
 SCRIPT = """
 import sys
 import jax
-from bertjax import files
 from bertjax.model.config import Execution, ModelConfig
+from bertjax.system import files
 from bertjax.training import attention_choice, sharding
 
 mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "model": 1}, jax.devices()[:1])

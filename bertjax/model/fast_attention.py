@@ -1,0 +1,53 @@
+"""`attention.plain` with a hand-written gradient, which passes over the [queries, keys] matrices fewer times.
+
+It takes no bias. It gives the derived gradient as long as none arrives at a query that sees no key, as padding may.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bertjax.model.layers import costly
+from bertjax.model.pattern import Pattern
+
+
+@jax.custom_vjp
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> jax.Array:
+    output, _ = _forward(query, key, value, pattern)
+    return output
+
+
+def _forward(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> tuple[jax.Array, Any]:
+    scale = query.shape[-1] ** -0.5
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) * scale
+    scores = pattern.mask(scores)
+
+    # Softmax is written out so that a scanned layer can store its two reductions.
+    highest = costly(scores.max(-1))
+    exponentials = jnp.exp(scores - highest[..., None])
+    reciprocal = costly(1 / exponentials.sum(-1))
+    probabilities = (exponentials * reciprocal[..., None]).astype(value.dtype)
+
+    output = costly(jnp.einsum("bhqk,bkhd->bqhd", pattern.drop(probabilities), value))
+    return output, (query, key, value, pattern, probabilities, output)
+
+
+def _backward(saved: Any, output_grad: jax.Array) -> Any:
+    query, key, value, pattern, probabilities, output = saved
+    scale = query.shape[-1] ** -0.5
+    dropped_grads = jnp.einsum("bqhd,bkhd->bhqk", output_grad, value, preferred_element_type=jnp.float32)
+
+    # Softmax's gradient needs each query's mean of `probability_grads`, weighted by the probabilities.
+    # That equals this sum over much smaller arrays.
+    means = (output.astype(jnp.float32) * output_grad).sum(-1).mT[..., None]
+    probability_grads = pattern.drop(dropped_grads)
+    score_grads = (probabilities * (probability_grads - means) * scale).astype(query.dtype)
+
+    query_grad = jnp.einsum("bhqk,bkhd->bqhd", score_grads, key)
+    key_grad = jnp.einsum("bhqk,bqhd->bkhd", score_grads, query)
+    value_grad = jnp.einsum("bhqk,bqhd->bkhd", pattern.drop(probabilities), output_grad)
+    return query_grad, key_grad, value_grad, None
+
+
+attend.defvjp(_forward, _backward)

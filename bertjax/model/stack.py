@@ -1,0 +1,123 @@
+"""Runs the encoder's blocks one after another. Every route through this file computes
+
+    for layer in range(num_hidden_layers):
+        hidden = block(params[layer], hidden)
+
+`Execution.scan` compiles the loop's body once instead of unrolling it. `Execution.remat` stores only each layer's
+input for the backward pass, and computes the rest again.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bertjax.model import dropout
+from bertjax.model.block import Block, Context, Hidden
+from bertjax.model.config import Execution, ModelConfig
+from bertjax.model.layers import SAVE_COSTLY, Batch
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stack:
+    """All the layers, about to run on one batch."""
+
+    config: ModelConfig
+    execution: Execution
+    params: Any  # A block's parameters, with the layer as each array's first axis, scanned or not.
+    batch: Batch
+    dropout_keys: jax.Array | None
+
+    def last_output(self, embedded: jax.Array, positions: jax.Array | None) -> jax.Array:
+        """The last layer's output. With `positions`, that layer is computed only there."""
+        hidden = self._first_input(embedded)
+        scanned = self._scanned_layers(positions)
+        if scanned:
+            hidden = self._scan(hidden, scanned)
+        if scanned == self.config.num_hidden_layers:
+            return hidden.normed
+        return self._unroll(hidden, scanned, positions)[-1]
+
+    def all_outputs(self, embedded: jax.Array) -> list[jax.Array]:
+        return self._unroll(self._first_input(embedded), first=0, positions=None)
+
+    def _first_input(self, embedded: jax.Array) -> Hidden:
+        if self.config.pre_norm:  # Its residual sums up every layer's updates, so it is kept in float32.
+            return Hidden(residual=embedded.astype(jnp.float32), normed=embedded)
+        return Hidden(residual=embedded, normed=embedded)
+
+    def _run_layer(
+        self, hidden: Hidden, params: Any, layer: int | jax.Array, window: int, positions: jax.Array | None
+    ) -> Any:
+        dropout_keys = dropout.site(self.dropout_keys, layer + 1)  # Site 0 is the embeddings'.
+        block = Block(self.config, self.execution, window, parent=None)
+        return block.apply({"params": params}, hidden, Context(self.batch, dropout_keys, positions))
+
+    def _unroll(self, hidden: Hidden, first: int, positions: jax.Array | None) -> list[jax.Array]:
+        """The output of each layer from `first` on. Without remat, the compiler chooses what to store."""
+        run_layer: Any = self._run_layer
+        if self.execution.remat:
+            run_layer = jax.checkpoint(run_layer, static_argnums=(2, 3))
+
+        last = self.config.num_hidden_layers - 1
+        remaining = jax.tree.map(lambda leaf: leaf[first:], self.params)
+        outputs = []
+        for layer, params in enumerate(_unstack(remaining), first):
+            wanted = positions if layer == last else None
+            hidden = run_layer(hidden, params, layer, self.config.window(layer), wanted)
+            outputs.append(hidden.normed)
+        return outputs
+
+    @property
+    def _period(self) -> int:
+        """After this many layers, the order of global and local ones repeats. A scan's body is one period."""
+        return self.config.global_every if self.config.local_window else 1
+
+    def _scanned_layers(self, positions: jax.Array | None) -> int:
+        """How many layers, from the first, go into the scan."""
+        if not self.execution.scan:
+            return 0
+        alike = self.config.num_hidden_layers
+        if positions is not None:  # The last layer's output has another shape.
+            alike -= 1
+        return alike - alike % self._period
+
+    def _scan(self, hidden: Hidden, layers: int) -> Hidden:
+        """The hidden states after the first `layers` layers."""
+        period = self._period
+
+        def run_in_period(hidden: Hidden, period_params: Any, first: jax.Array, offset: int) -> Hidden:
+            # Indexed inside the checkpoint, or the scan would store a second copy of the weights.
+            params = jax.tree.map(lambda leaf: leaf[offset], period_params)
+            return self._run_layer(hidden, params, first + offset, self.config.window(offset), None)
+
+        # Even without remat it needs a checkpoint, or the scan would store every intermediate value.
+        policy = None if self.execution.remat else SAVE_COSTLY
+        checkpointed = jax.checkpoint(run_in_period, policy=policy, prevent_cse=False, static_argnums=3)
+
+        def run_period(carry: Any, inputs: tuple[Any, jax.Array]) -> tuple[Any, None]:
+            period_params, first = inputs
+            hidden = self._from_carry(carry)
+            for offset in range(period):
+                hidden = checkpointed(hidden, period_params, first, offset)
+            return self._to_carry(hidden), None
+
+        by_period = jax.tree.map(lambda leaf: leaf[:layers].reshape(-1, period, *leaf.shape[1:]), self.params)
+        firsts = jnp.arange(0, layers, period)
+        carry, _ = jax.lax.scan(run_period, self._to_carry(hidden), (by_period, firsts))
+        return self._from_carry(carry)
+
+    def _to_carry(self, hidden: Hidden) -> Any:
+        """Post-norm's two fields are one array, which a scan would store twice."""
+        return hidden if self.config.pre_norm else hidden.normed
+
+    def _from_carry(self, carry: Any) -> Hidden:
+        return carry if self.config.pre_norm else Hidden(residual=carry, normed=carry)
+
+
+def _unstack(stacked: Any) -> list[Any]:
+    """One tree for each layer. The gradient of `unstack` is one concatenation, where slicing would pad each layer."""
+    leaves, structure = jax.tree.flatten(stacked)
+    unstacked = [jnp.unstack(leaf) for leaf in leaves]
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*unstacked, strict=True)]
