@@ -1,6 +1,7 @@
 """The published optimizers and schedules. `optax.adamw` and `optax.lamb` differ from them in ways that show."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from bertjax.errors import UserError
-from bertjax.model.parameters import Params, flatten, unflatten
+from bertjax.model.parameters import Params
 
 OPTIMIZERS = ("bert_adam", "adamw", "lamb", "muon")
 DECAYS = ("linear", "sqrt", "stable")
@@ -35,28 +36,37 @@ class Optimizer:
         self, params: Params, grads: Params, moments: dict[str, Params], step: Any, rate: Any
     ) -> tuple[Params, dict[str, Params], jax.Array]:
         """Returns the new parameters and moments, and the gradient's norm before clipping. `step` counts from 0."""
-        norm = optax.tree.norm(grads)
-        if self.clip_norm:
-            grads = optax.tree.scale(self.clip_norm / jnp.maximum(norm, self.clip_norm), grads)
-        mean = optax.tree.update_moment(grads, moments["mean"], self.beta1, 1)
-        variance = optax.tree.update_moment(grads, moments["variance"], self.beta2, 2)
-        moments = {"mean": mean, "variance": variance}
-        if self.name != "bert_adam":
-            mean = optax.tree.bias_correction(mean, self.beta1, step + 1)
-            variance = optax.tree.bias_correction(variance, self.beta2, step + 1)
+        grad_norm = optax.tree.norm(grads)
+        chain = self._chain(rate, grad_norm)
+        # Checkpoints hold the two moments and not Optax's state, whose layout changes with the chain and the release.
+        count = jnp.asarray(step, jnp.int32)
+        state = optax.tree.set(chain.init(params), count=count, mu=moments["mean"], nu=moments["variance"])
+        updates, state = chain.update(grads, state, params)
+        moments = {"mean": optax.tree.get(state, "mu"), "variance": optax.tree.get(state, "nu")}
+        return optax.apply_updates(params, updates), moments, grad_norm
 
-        updated = flatten(params)
-        means, variances, gradients = flatten(mean), flatten(variance), flatten(grads)
-        for name, value in updated.items():
-            direction = means[name] / (jnp.sqrt(variances[name]) + self.epsilon)
-            if self.name == "muon" and "/layers/" in name and name.endswith("kernel"):
-                direction = _orthogonalize(self.beta1 * means[name] + (1 - self.beta1) * gradients[name])
-            if not name.endswith(("bias", "scale")):
-                direction += self.weight_decay * value
-                if self.name == "lamb":
-                    direction *= _trust_ratio(value, direction, stacked="/layers/" in name)
-            updated[name] = value - rate * direction
-        return unflatten(updated), moments, norm
+    def _chain(self, rate: Any, grad_norm: jax.Array) -> optax.GradientTransformation:
+        return optax.chain(
+            self._clip(grad_norm),
+            self._direction(),
+            optax.add_decayed_weights(self.weight_decay, mask=_where(_is_decayed)),
+            _scale_by_trust_ratio() if self.name == "lamb" else optax.identity(),
+            optax.scale_by_learning_rate(rate),
+        )
+
+    def _clip(self, grad_norm: jax.Array) -> optax.GradientTransformation:
+        if not self.clip_norm:
+            return optax.identity()
+        # One factor for all. `optax.clip_by_global_norm` divides and selects each element, and takes more memory.
+        return optax.scale(self.clip_norm / jnp.maximum(grad_norm, self.clip_norm))
+
+    def _direction(self) -> optax.GradientTransformation:
+        """The part of the chain that keeps the moments."""
+        if self.name == "bert_adam":
+            return _scale_by_uncorrected_adam(self.beta1, self.beta2, self.epsilon)
+        if self.name == "muon":
+            return _scale_by_muon(self.beta1, self.beta2, self.epsilon)
+        return optax.scale_by_adam(self.beta1, self.beta2, self.epsilon)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,22 +97,80 @@ class Schedule:
         return left**0.5 if self.decay == "sqrt" else left
 
 
-def _trust_ratio(value: jax.Array, direction: jax.Array, stacked: bool) -> jax.Array:
-    """Google's LAMB ratio: one for each tensor, so one for each layer of a stack, and 1 where a norm is zero."""
-    axes = tuple(range(stacked, value.ndim))
-    size, stride = (jnp.linalg.vector_norm(array, axis=axes, keepdims=True) for array in (value, direction))
-    return jnp.where((size > 0) & (stride > 0), size / stride, 1.0)
+def _scale_by_uncorrected_adam(beta1: float, beta2: float, epsilon: float) -> optax.GradientTransformation:
+    """Adam without bias correction, as the original has it."""
+    adam = optax.scale_by_adam(beta1, beta2, epsilon)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        _, state = adam.update(grads, state)  # For its moments. The compiler removes the rest.
+        directions = jax.tree.map(lambda mean, variance: mean / (jnp.sqrt(variance) + epsilon), state.mu, state.nu)
+        return directions, state
+
+    return optax.GradientTransformation(adam.init, update)
+
+
+def _scale_by_trust_ratio() -> optax.GradientTransformation:
+    """Google's LAMB ratio: one for each decayed tensor, so one for each layer of a stack. Optax's has one a stack."""
+
+    def scale(path: Any, direction: jax.Array, weights: jax.Array) -> jax.Array:
+        name = _name(path)
+        if not _is_decayed(name):
+            return direction
+        first_axis = 1 if _is_stacked(name) else 0
+        axes = tuple(range(first_axis, weights.ndim))
+        weights_norm = jnp.linalg.vector_norm(weights, axis=axes, keepdims=True)
+        direction_norm = jnp.linalg.vector_norm(direction, axis=axes, keepdims=True)
+        neither_is_zero = (weights_norm > 0) & (direction_norm > 0)
+        return direction * jnp.where(neither_is_zero, weights_norm / direction_norm, 1.0)
+
+    return optax.stateless(lambda directions, params: jax.tree.map_with_path(scale, directions, params))
+
+
+def _scale_by_muon(beta1: float, beta2: float, epsilon: float) -> optax.GradientTransformation:
+    """Muon for the layers' kernels, and Adam for the rest.
+
+    The momentum is ours: Optax's Muon corrects the bias of Nesterov's two terms in another way, which gives other
+    numbers early in a run, and it keeps its state apart from Adam's.
+    """
+    adam = optax.scale_by_adam(beta1, beta2, epsilon)
+
+    def choose(path: Any, adam_direction: jax.Array, mean: jax.Array, grad: jax.Array) -> jax.Array:
+        name = _name(path)
+        if _is_stacked(name) and name.endswith("kernel"):
+            return _orthogonalize(beta1 * mean + (1 - beta1) * grad)
+        return adam_direction
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        adam_directions, state = adam.update(grads, state)
+        means = optax.tree.bias_correction(state.mu, beta1, state.count)
+        return jax.tree.map_with_path(choose, adam_directions, means, grads), state
+
+    return optax.GradientTransformation(adam.init, update)
 
 
 def _orthogonalize(matrices: jax.Array) -> jax.Array:
     """Muon's five Newton-Schulz steps on [layers, in, out], scaled to Adam's size so that one rate serves both."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    wide = matrices.mT if tall else matrices
-    wide /= jnp.linalg.matrix_norm(wide, keepdims=True) + 1e-7
+    each_layer = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    # With no momentum, those steps are all that is left of Optax's Muon.
+    newton_schulz = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, eps=1e-7, weight_dimension_numbers=each_layer)
+    orthogonal: Any
+    orthogonal, _ = newton_schulz.update(matrices, newton_schulz.init(matrices))
+    return orthogonal * 0.2 * max(matrices.shape[1:]) ** 0.5
 
-    def iterate(_: int, wide: jax.Array) -> jax.Array:
-        gram = wide @ wide.mT
-        return 3.4445 * wide + (-4.7750 * gram + 2.0315 * gram @ gram) @ wide
 
-    wide = jax.lax.fori_loop(0, 5, iterate, wide)
-    return (wide.mT if tall else wide) * 0.2 * wide.shape[2] ** 0.5
+def _is_decayed(name: str) -> bool:
+    return not name.endswith(("bias", "scale"))
+
+
+def _is_stacked(name: str) -> bool:
+    """Whether the array's first axis is the layer."""
+    return "/layers/" in name
+
+
+def _where(test: Callable[[str], bool]) -> Callable[[Params], Params]:
+    """An Optax mask, from a test of a parameter's name."""
+    return lambda params: jax.tree.map_with_path(lambda path, _: test(_name(path)), params)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
