@@ -13,7 +13,7 @@ from bertjax.errors import UserError
 from bertjax.model import axes
 from bertjax.model.config import ModelConfig
 
-# The named axes of the matrices. "embed" is the one that `mesh.fsdp` splits. Everything else is small and replicated.
+# The named axes of the matrices, by the endings of their names. Everything else is small and replicated.
 _MATRICES = {
     "embeddings/word": ("vocab", "embed"),
     "layers/query/kernel": (None, "embed", "heads"),
@@ -24,16 +24,13 @@ _MATRICES = {
     "layers/gate/kernel": (None, "embed", "mlp"),
     "layers/output/kernel": (None, "mlp", "embed"),
 }
+# The mesh axis that splits each of them: the one that splits the activations, and "fsdp" for the hidden axis.
+_SPLIT_OVER = {"embed": "fsdp", "heads": "model", "mlp": "model", "vocab": "model"}
 
 
 def mesh_shape(requested: Mapping[str, int], devices: int, model: ModelConfig) -> dict[str, int]:
     """Fills in the axis that is -1, and checks the sizes against the devices and the model."""
-    shape = {axis: requested[axis] for axis in axes.MESH_AXES}
-    if shape["data"] == -1 and -1 in (shape["fsdp"], shape["model"]):
-        shape["data"] = 1  # Asking for the rest on another axis overrides the default.
-    fixed = math.prod(size for size in shape.values() if size != -1)
-    if min(shape.values()) >= -1 and fixed:
-        shape = {axis: max(devices // fixed, 1) if size == -1 else size for axis, size in shape.items()}
+    shape = _fill_in(requested, devices)
     if min(shape.values()) < 1 or math.prod(shape.values()) != devices:
         asked = ", ".join(f"mesh.{axis}={requested[axis]}" for axis in axes.MESH_AXES)
         raise UserError(f"{asked} does not fit {devices} device(s). The sizes must multiply to that; one may be -1.")
@@ -43,33 +40,47 @@ def mesh_shape(requested: Mapping[str, int], devices: int, model: ModelConfig) -
     return shape
 
 
+def _fill_in(requested: Mapping[str, int], devices: int) -> dict[str, int]:
+    """Gives an axis of -1 the devices that the others leave."""
+    shape = {axis: requested[axis] for axis in axes.MESH_AXES}
+    if shape["data"] == -1 and -1 in (shape["fsdp"], shape["model"]):
+        shape["data"] = 1  # Asking for the rest on another axis overrides the default.
+    fixed = math.prod(size for size in shape.values() if size > 0)
+    rest = max(devices // fixed, 1)
+    return {axis: rest if size == -1 else size for axis, size in shape.items()}
+
+
 def replicas(shape: Mapping[str, int]) -> int:
     """How many ways a batch is split."""
     return shape["data"] * shape["fsdp"]
 
 
 def check_batch(rows: int, shape: Mapping[str, int], accumulation: int, name: str = "batch_size") -> None:
-    parts = replicas(shape) * accumulation
-    if rows % parts:
+    """Refuses a batch of `rows` that does not split evenly. `name` is its config key."""
+    multiple = replicas(shape) * accumulation
+    if rows % multiple:
         raise UserError(
             f"{name}={rows} does not split over the mesh's {replicas(shape)} data-parallel device(s) with "
-            f"accumulation={accumulation}; the next size that does is {rows + -rows % parts}."
+            f"accumulation={accumulation}; the next size that does is {rows + -rows % multiple}."
         )
 
 
 def make_mesh(shape: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:
     """Over several slices, only the data axis crosses the slower network between them."""
     devices = list(jax.devices() if devices is None else devices)
-    sizes = tuple(shape[axis] for axis in axes.MESH_AXES)
+    data, fsdp, model = shape["data"], shape["fsdp"], shape["model"]
     slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if data % slices:
+        raise UserError(f"mesh.data={data} must be a multiple of the number of slices, {slices}.")
     if slices == 1:
-        grid = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
-    elif sizes[0] % slices:
-        raise UserError(f"mesh.data={sizes[0]} must be a multiple of the number of slices, {slices}.")
+        grid = mesh_utils.create_device_mesh((data, fsdp, model), devices, allow_split_physical_axes=True)
     else:
-        inside = (sizes[0] // slices, *sizes[1:])
-        grid = mesh_utils.create_hybrid_device_mesh(inside, (slices, 1, 1), devices, allow_split_physical_axes=True)
-    return Mesh(grid, axes.MESH_AXES, axis_types=(AxisType.Auto,) * len(sizes))
+        within_slice = (data // slices, fsdp, model)
+        across_slices = (slices, 1, 1)
+        grid = mesh_utils.create_hybrid_device_mesh(
+            within_slice, across_slices, devices, allow_split_physical_axes=True
+        )
+    return Mesh(grid, axes.MESH_AXES, axis_types=(AxisType.Auto,) * len(axes.MESH_AXES))
 
 
 def parameter_spec(name: str, shape: Sequence[int], mesh: Mapping[str, int], stored: bool) -> PartitionSpec:
@@ -77,21 +88,43 @@ def parameter_spec(name: str, shape: Sequence[int], mesh: Mapping[str, int], sto
 
     Stored matrices are also split over the data axis, so that each device updates only its share of the weights.
     """
-    names = next((names for ending, names in _MATRICES.items() if name.endswith(ending)), ())
-    parts: list[tuple[str, ...]] = [() if n is None else ("fsdp",) if n == "embed" else ("model",) for n in names]
-    parts = [
-        part if size % math.prod(map(mesh.__getitem__, part)) == 0 else ()
-        for size, part in zip(shape, parts, strict=False)
-    ]
-    for index in sorted(range(len(names)), key=lambda index: names[index] != "embed") if stored else ():
-        if names[index] and shape[index] % math.prod(mesh[axis] for axis in (*parts[index], "data")) == 0:
-            parts[index] += ("data",)
-            break
-    # Spelled as `jit` spells its outputs, so that a step's result matches its input and nothing is traced twice.
-    parts = [tuple(axis for axis in part if mesh[axis] > 1) for part in parts]
-    while parts and not parts[-1]:
-        parts.pop()
-    return PartitionSpec(*(part or None for part in parts))
+    axis_names = _axis_names(name)
+    splits: list[list[str]] = [[] for _ in axis_names]  # For each axis of the array, the mesh axes that split it.
+
+    def try_split(index: int, mesh_axis: str) -> bool:
+        ways = math.prod(mesh[axis] for axis in (*splits[index], mesh_axis))
+        if shape[index] % ways:
+            return False
+        splits[index].append(mesh_axis)
+        return True
+
+    named = {axis_name: index for index, axis_name in enumerate(axis_names) if axis_name is not None}
+    for axis_name, index in named.items():
+        try_split(index, _SPLIT_OVER[axis_name])
+    if stored and named:
+        hidden_axis = named.pop("embed")
+        for index in (hidden_axis, *named.values()):  # The first of these that has room takes the data axis.
+            if try_split(index, "data"):
+                break
+    return _as_jit_spells_it(splits, mesh)
+
+
+def _axis_names(name: str) -> tuple[str | None, ...]:
+    for ending, axis_names in _MATRICES.items():
+        if name.endswith(ending):
+            return axis_names
+    return ()
+
+
+def _as_jit_spells_it(splits: list[list[str]], mesh: Mapping[str, int]) -> PartitionSpec:
+    """Without mesh axes of size 1 or trailing `None`s: a step's result then matches its input, and is traced once."""
+    entries = []
+    for mesh_axes in splits:
+        larger_than_one = tuple(axis for axis in mesh_axes if mesh[axis] > 1)
+        entries.append(larger_than_one or None)
+    while entries and entries[-1] is None:
+        entries.pop()
+    return PartitionSpec(*entries)
 
 
 def tree_shardings(tree: Any, mesh: Mesh, stored: bool = True) -> Any:
@@ -110,8 +143,9 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
 
 def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
     """The rows of a global batch that this host's devices hold, in order."""
-    slices = batch_sharding(mesh).addressable_devices_indices_map((rows,)).values()
-    return np.unique(np.concatenate([np.arange(rows)[index] for index in slices]))
+    index_by_device = batch_sharding(mesh).addressable_devices_indices_map((rows,))
+    held = [np.arange(rows)[index] for index in index_by_device.values()]
+    return np.unique(np.concatenate(held))
 
 
 def put_local_rows(batch: Mapping[str, np.ndarray], mesh: Mesh) -> dict[str, jax.Array]:
@@ -132,13 +166,15 @@ def put_whole(tree: Any, shardings: Any) -> Any:
 def fetch(tree: Any) -> Any:
     """NumPy arrays in full on every host. All hosts must call it."""
 
-    def whole(array: jax.Array) -> np.ndarray:
+    def whole(array: Any) -> np.ndarray:
         if not (array.is_fully_addressable or array.is_fully_replicated):
-            array = jax.jit(_identity, out_shardings=NamedSharding(array.sharding.mesh, PartitionSpec()))(array)  # type: ignore[attr-defined]
+            replicated = NamedSharding(array.sharding.mesh, PartitionSpec())
+            array = jax.jit(_identity, out_shardings=replicated)(array)
         return np.asarray(array)
 
     return jax.tree.map(whole, tree)
 
 
 def _identity(array: jax.Array) -> jax.Array:
+    """Not a lambda, so that `jit` finds it compiled from one call to the next."""
     return array
