@@ -54,8 +54,8 @@ def mask(rows: Rows, masking: Masking, tokenizer: Tokenizer, rng: np.random.Gene
     corrupted[replaced] = rng.integers(len(tokenizer), size=len(replaced))
 
     row, column = np.divmod(chosen, length)
-    first_of_its_row = np.searchsorted(row, row)
-    slot = np.arange(len(chosen)) - first_of_its_row
+    first_of_row = np.searchsorted(row, np.arange(count))
+    slot = np.arange(len(chosen)) - first_of_row[row]
 
     def by_slot(values: np.ndarray | float, dtype: type) -> np.ndarray:
         table: np.ndarray = np.zeros((count, masking.slots(length, per_row)), dtype)
@@ -97,11 +97,11 @@ def _choose(rows: Rows, masking: Masking, tokenizer: Tokenizer, rng: np.random.G
 
     candidates = np.flatnonzero(is_real & ~tokenizer.is_special.take(ids))
     if not masking.whole_word:
-        return candidates[_choose_pieces(example[candidates], wanted, rng)]
+        return candidates[_choose_pieces(example.take(candidates), wanted, rng)]
 
     # A word that truncation cut does not join the word before the special token.
     follows_special = np.diff(candidates, prepend=-2) > 1
-    word_starts = np.flatnonzero(tokenizer.starts_word.take(ids[candidates]) | follows_special)
+    word_starts = np.flatnonzero(tokenizer.starts_word.take(ids.take(candidates)) | follows_special)
     word_sizes = np.diff(word_starts, append=len(candidates))
     is_taken = _choose_words(example[candidates[word_starts]], word_sizes, wanted, rng)
     return candidates[np.repeat(is_taken, word_sizes)]
@@ -148,6 +148,10 @@ def _shuffle_within(example: np.ndarray, examples: int, rng: np.random.Generator
     # One sort of (example, noise, index) packed in 64 bits is several times faster than an argsort.
     index_bits = len(example).bit_length()
     noise_bits = 63 - index_bits - examples.bit_length()
-    noise = rng.integers(1 << noise_bits, size=len(example))
-    keys = example.astype(np.int64) << (noise_bits + index_bits) | noise << index_bits | np.arange(len(example))
-    return np.sort(keys) & ((1 << index_bits) - 1)
+    keys = example.astype(np.int64)
+    keys <<= noise_bits
+    keys |= rng.integers(1 << noise_bits, size=len(example))
+    keys <<= index_bits
+    keys |= np.arange(len(example))
+    keys.sort()
+    return keys & ((1 << index_bits) - 1)

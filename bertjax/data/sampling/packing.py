@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -54,8 +53,8 @@ def place(excerpts: Iterable[Excerpt], rows: int, length: int, per_row: int, tem
     """Puts each example in the fullest row that has room, until one finds none of the `rows` rows."""
     pair_overhead = template.overhead(is_pair=True)
     single_overhead = template.overhead(is_pair=False)
-    placed: list[Excerpt] = []
-    places: list[tuple[int, int, int, int]] = []
+    names = (*Excerpt._fields, "size", "row", "index_in_row", "column")
+    values: list[int] = []  # Those fields of each example in turn. One flat list is the fastest to fill and convert.
     open_rows: list[tuple[int, int, int]] = []  # (free columns, row, examples in it), the fullest first.
     rows_begun = 0
     for excerpt in excerpts:
@@ -69,13 +68,12 @@ def place(excerpts: Iterable[Excerpt], rows: int, length: int, per_row: int, tem
             rows_begun += 1
         else:
             break
-        placed.append(excerpt)
-        places.append((size, row, index_in_row, length - free))
+        values += excerpt
+        values += (size, row, index_in_row, length - free)
         if index_in_row + 1 < per_row and free > size:
             bisect.insort(open_rows, (free - size, row, index_in_row + 1))
-    return Placement(
-        **_by_field(placed, Excerpt._fields), **_by_field(places, ("size", "row", "index_in_row", "column"))
-    )
+    by_field = np.fromiter(values, np.int32, len(values)).reshape(-1, len(names)).T
+    return Placement(**dict(zip(names, by_field, strict=True)))
 
 
 def assemble(tokens: np.ndarray, placed: Placement, rows: int, length: int, per_row: int, tokenizer: Tokenizer) -> Rows:
@@ -91,11 +89,15 @@ def assemble(tokens: np.ndarray, placed: Placement, rows: int, length: int, per_
     b_places = ranges(b_start, placed.b_length)
     all_places = ranges(start, placed.size)
 
+    # Values are converted before they are scattered, which is faster than letting the assignment convert them.
+    def text(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return tokens.take(ranges(starts, lengths)).astype(np.int32)
+
     input_ids = np.full(rows * length, tokenizer.pad_id, np.int32)
     _write_at_each(input_ids, start, template.before)
-    input_ids[ranges(a_start, placed.a_length)] = tokens[ranges(placed.a_start, placed.a_length)]
+    input_ids[ranges(a_start, placed.a_length)] = text(placed.a_start, placed.a_length)
     _write_at_each(input_ids, between_start[is_pair], template.between)
-    input_ids[b_places] = tokens[ranges(placed.b_start, placed.b_length)]
+    input_ids[b_places] = text(placed.b_start, placed.b_length)
     _write_at_each(input_ids, after_start, template.after)
 
     token_type_ids = np.zeros(rows * length, np.int16)
@@ -103,9 +105,9 @@ def assemble(tokens: np.ndarray, placed: Placement, rows: int, length: int, per_
     _write_at_each(token_type_ids, after_start[is_pair], [template.second_type] * len(template.after))
 
     example_ids = np.zeros(rows * length, np.int16)
-    example_ids[all_places] = np.repeat(placed.index_in_row + 1, placed.size)
+    example_ids[all_places] = np.repeat(placed.index_in_row.astype(np.int16) + 1, placed.size)
     position_ids = np.zeros(rows * length, np.int16)
-    position_ids[all_places] = all_places - np.repeat(start, placed.size)
+    position_ids[all_places] = (all_places - np.repeat(start, placed.size)).astype(np.int16)
 
     def by_example(values: np.ndarray | float, dtype: type) -> np.ndarray:
         table: np.ndarray = np.zeros((rows, per_row), dtype)
@@ -126,13 +128,9 @@ def assemble(tokens: np.ndarray, placed: Placement, rows: int, length: int, per_
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """range(start, start + length) for each pair, end to end."""
     starts_in_result = np.cumsum(lengths) - lengths
-    return np.repeat(starts - starts_in_result, lengths) + np.arange(lengths.sum())
-
-
-def _by_field(records: Sequence[tuple[int, ...]], names: Sequence[str]) -> dict[str, np.ndarray]:
-    """An array for each field of some tuples."""
-    values = np.fromiter(itertools.chain.from_iterable(records), np.int32)  # np.array is slower on tuples.
-    return dict(zip(names, values.reshape(-1, len(names)).T, strict=True))
+    result = np.repeat(starts - starts_in_result, lengths)
+    result += np.arange(len(result))
+    return result
 
 
 def _write_at_each(array: np.ndarray, starts: np.ndarray, values: Sequence[int]) -> None:

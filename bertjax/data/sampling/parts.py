@@ -38,6 +38,7 @@ class Parts:
         self.sources = sources
         tokens = sum(map(len, sources))
         self.size = min(PART_TOKENS, max(tokens // 32, min(256, tokens // 6), 8))  # A small corpus gets small parts.
+        self._markers = store.markers(sources[0].dtype)  # One tokenizer made them all, so they have one type.
         self._counts = [max(len(source) // self.size, 1) for source in sources]
 
         total = sum(self._counts)
@@ -69,7 +70,7 @@ class Parts:
         read_starts = np.cumsum([0, *map(len, arrays)])
         stored = np.concatenate(arrays)
 
-        sentence_marker, document_marker = store.markers(stored.dtype)
+        sentence_marker, document_marker = self._markers
         is_token = stored < sentence_marker
         tokens = stored[is_token]
         markers = np.flatnonzero(~is_token)  # Where each sentence's is.
@@ -102,7 +103,7 @@ class Parts:
 
     def _boundary(self, stored: np.ndarray, earliest: int) -> int:
         """Where a part starts: at the next document if that is within half a part, or else at the next sentence."""
-        sentence_marker, document_marker = store.markers(stored.dtype)
+        sentence_marker, document_marker = self._markers
         ahead = stored[earliest:]
         found = np.flatnonzero(ahead[: self.size // 2] == document_marker)
         if not found.size:
