@@ -9,7 +9,6 @@ precision  The largest difference between the losses over the first 500 steps of
 """
 
 import argparse
-import dataclasses
 import json
 import os
 import pathlib
@@ -24,32 +23,35 @@ import jax
 import numpy as np
 
 from bertjax import config
+from bertjax.config import pretraining
 from bertjax.data.corpus import store
-from bertjax.model import parameters
-from bertjax.model.config import Execution
-from bertjax.objectives import masked_lm
-from bertjax.pretraining import preparation, recipe
-from bertjax.pretraining import run as pretraining
+from bertjax.pretraining import preparation, recipe, run
+from bertjax.pretraining.inputs import open_inputs
+from bertjax.pretraining.placement import Placement
+from bertjax.pretraining.settings import Settings
 from bertjax.system import allocator, cli, files
-from bertjax.training import attention_choice, metrics, sharding, step
+from bertjax.training import metrics, sharding, step
+from bertjax.training import state as train_state
+from bertjax.training.workdir import Workdir
 
 
-def train(settings, workdir: pathlib.Path) -> list[dict]:
-    pretraining.pretrain(settings, str(workdir))
+def train(settings: Settings, workdir: pathlib.Path) -> list[dict]:
+    run.pretrain(settings, workdir)
     return metrics.read(files.path(workdir / "metrics.jsonl"))
 
 
 def overhead(load, folder: pathlib.Path, steps: int, rounds: int = 3) -> None:
-    settings = load(steps=steps, log_every=steps // 5, eval_every=0, checkpoint_every=0, accumulation=1)
-    settings.phases, settings.data.held_out = settings.phases[:1], 0
-    inputs = preparation.open_inputs(settings, files.path(folder), weights=False)
-    prints, plan = store.fingerprints(inputs.store, inputs.sources), recipe.from_config(settings, inputs.model)
-    tokenizer, (phase,) = inputs.tokenizer or preparation.learned_tokenizer(settings, inputs, prints), plan.phases
-    (pipeline,) = preparation.open_pipelines(settings, inputs, prints, tokenizer, plan, files.path(folder))[1]
-    mesh = sharding.make_mesh(sharding.mesh_shape(settings.mesh, jax.device_count(), inputs.model))
+    loaded = load(steps=steps, log_every=steps // 5, eval_every=0, checkpoint_every=0, accumulation=1)
+    loaded.phases, loaded.data.held_out = loaded.phases[:1], 0
+    settings = pretraining.check(loaded)
+    inputs = open_inputs(settings, Workdir(files.path(folder)), weights=False)
+    fingerprints, plan = store.fingerprints(inputs.store, inputs.sources), recipe.build(settings, inputs.model)
+    tokenizer, (phase,) = inputs.tokenizer or preparation.learned_tokenizer(inputs, fingerprints), plan.phases
+    (pipeline,) = preparation.open_pipelines(inputs, fingerprints, tokenizer, plan).pipelines
+    placement = Placement.here(settings.run, plan)
+    mesh = placement.mesh
     batch = sharding.put_local_rows(next(pipeline.batches(0, 1, np.arange(phase.batch_size), parallel=False)), mesh)
-    execution = Execution.on(jax.default_backend(), settings.precision, settings.remat)
-    params = parameters.initialize(parameters.pretraining_shapes(inputs.model, settings.next_sentence), inputs.model, 0)
+    params = phase.objective.initial_params(None, seed=0)
 
     ratios, bare_step = [], None
     for index in range(rounds):
@@ -57,14 +59,9 @@ def overhead(load, folder: pathlib.Path, steps: int, rounds: int = 3) -> None:
         logged = statistics.harmonic_mean(row["tokens_per_second"] for row in rows)
         with jax.set_mesh(mesh):
             if bare_step is None:
-                record = files.path(folder / "overhead-0/attention.json")
-                attention = attention_choice.choose(
-                    settings.attention, inputs.model, execution, mesh, phase.batch_size, phase.rows.length, record
-                )
-                loss = masked_lm.make_loss(inputs.model, dataclasses.replace(execution, attention=attention))
-                bare_step = step.make_step(loss, plan.optimizer, mesh, execution.dtype)
+                bare_step = placement.make_step(phase, files.path(folder / "overhead-0/attention.json"))
             controls = step.Controls.of(0, 1e-5, 0)
-            state = jax.block_until_ready(bare_step(step.new_state(params, mesh), batch, controls)[0])
+            state = jax.block_until_ready(bare_step(train_state.initial(params, mesh), batch, controls)[0])
             start = time.perf_counter()
             for _ in range(steps):
                 state, _ = bare_step(state, batch, controls)

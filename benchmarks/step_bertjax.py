@@ -16,7 +16,7 @@ from bertjax.model import axes, parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives import masked_lm
 from bertjax.system import files, hardware
-from bertjax.training import attention_choice, sharding, step
+from bertjax.training import attention_choice, sharding, state, step
 from bertjax.training.optimizer import Optimizer
 
 # An operation belongs to the first part whose pattern matches its name stack. A fusion has that of its last operation.
@@ -41,7 +41,7 @@ class Contender:
             record = files.path(folder) / "attention.json"
             attention = attention_choice.choose(attention, config, execution, mesh, *rows["input_ids"].shape, record)
         self.execution = dataclasses.replace(execution, attention=attention)
-        self.state = step.new_state(parameters.initialize(parameters.pretraining_shapes(config), config, 0), mesh)
+        self.state = state.initial(parameters.initialize(parameters.pretraining_shapes(config), config, 0), mesh)
         self.steps = 0
         self.load(rows)
         with jax.set_mesh(mesh):

@@ -13,6 +13,7 @@ import time
 from bertjax.data.sampling.masking import Masking
 from bertjax.data.sampling.pipeline import RowRecipe
 from bertjax.model.config import Execution, ModelConfig
+from bertjax.objectives.masked_lm import MaskedLM
 from bertjax.planning import compiling, slices
 from bertjax.pretraining.recipe import Phase
 from bertjax.system import files
@@ -53,7 +54,8 @@ def main() -> None:
         rows, recipe = flags.tokens // flags.length * len(devices), RowRecipe(flags.length, Masking())
         for variant in flags.variants:
             start = time.process_time()
-            phase = Phase(1, 0, 1, rows, 1e-4, Schedule(0.0), recipe, still if variant == "no-dropout" else large)
+            objective = MaskedLM(still if variant == "no-dropout" else large, recipe)
+            phase = Phase(1, 0, 1, rows, 1e-4, Schedule(0.0), objective)
             attention = "tpu" if variant == "kernel" else "plain"
             execution = dataclasses.replace(Execution.on("tpu"), attention=attention)
             compiled = compiling.lower(phase, Optimizer(), execution, mesh, 1).compile()

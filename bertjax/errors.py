@@ -1,5 +1,6 @@
 """The ways a command can end, and the exit code of each."""
 
+import errno
 from collections.abc import Sequence
 
 EXIT_FAILED = 1
@@ -19,6 +20,18 @@ class Retry(BaseException):
     def __init__(self, message: str, agreed: bool = False):
         super().__init__(message)
         self.agreed = agreed  # Whether all hosts are stopping together.
+
+
+class Outage(Retry):
+    """A bucket or a server kept failing in a way that passes. It says nothing about what is stored there."""
+
+
+def describe(error: BaseException) -> str:
+    """An error's message for the user. That of a full disk names the file and the way out."""
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        target = error.filename or "the output"
+        return f"Could not write {target}: {error.strerror}. Free some space there, then run the same command again."
+    return str(error)
 
 
 def some(items: Sequence[object], limit: int = 10, separator: str = ", ") -> str:

@@ -21,13 +21,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = cli.parse(parser, argv)
     if "huggingface_hub" not in sys.modules:  # It reads this as it loads.
         os.environ["HF_HUB_OFFLINE"] = "1"
-    settings = config.load(flags.config, overrides)
+    loaded = config.load(flags.config, overrides)
 
     import jax
 
+    from bertjax.config import pretraining
     from bertjax.planning import preflight
 
     jax.config.update("jax_platforms", "cpu")  # A plan must not take the accelerators of the machine it runs on.
+    settings = pretraining.check(loaded)
     stream = sys.stderr if flags.json else sys.stdout
     preflight.plan(
         settings,

@@ -12,10 +12,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.add_workdir(parser)
     cluster.add_flags(parser)
     flags, overrides = cli.parse(parser, argv)
-    settings = config.load(flags.config, overrides)
+    loaded = config.load(flags.config, overrides)
 
-    from bertjax.pretraining import preparation  # After the quick checks, since JAX takes seconds to load.
+    # After the quick checks, since JAX takes seconds to load.
+    from bertjax.config import pretraining
+    from bertjax.pretraining import preparation
 
+    settings = pretraining.check(loaded)
     cluster.run(flags, lambda: preparation.prepare(settings, cli.workdir(flags)))
 
 

@@ -12,12 +12,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     cli.add_workdir(parser)
     cluster.add_flags(parser)
     flags, overrides = cli.parse(parser, argv)
-    settings = config.load(flags.config, overrides)
+    loaded = config.load(flags.config, overrides)
     allocator.keep_freed_memory()
 
-    from bertjax.pretraining import run as pretraining  # After the quick checks, since JAX takes seconds to load.
+    # After the quick checks, since JAX takes seconds to load.
+    from bertjax.config import pretraining
+    from bertjax.pretraining import run
 
-    cluster.run(flags, lambda: pretraining.pretrain(settings, cli.workdir(flags)))
+    settings = pretraining.check(loaded)
+    cluster.run(flags, lambda: run.pretrain(settings, cli.workdir(flags)))
 
 
 if __name__ == "__main__":

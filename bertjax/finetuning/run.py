@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from bertjax.config import as_dict, model_config
+from bertjax.config import as_dict, common
 from bertjax.data.labelled.sources import Data
 from bertjax.errors import UserError
 from bertjax.interop import config_files, huggingface, loader
@@ -27,6 +27,7 @@ from bertjax.tasks.forward import make_forward
 from bertjax.tasks.splits import TASKS, Splits
 from bertjax.training import attention_choice, loop, memory, sharding, workdir
 from bertjax.training.optimizer import Optimizer, Schedule
+from bertjax.training.passes import Pass
 from bertjax.training.step import make_step
 
 RESULTS = "results.json"
@@ -45,6 +46,7 @@ class Inputs:
 
     @classmethod
     def load(cls, config: ConfigDict) -> "Inputs":
+        common.run_settings(config)
         if not config.init:
             raise UserError("init is empty. Name the model to fine-tune with --config.init=MODEL.")
         data = splits.read(config.task.kind, pick(Data, config.data))
@@ -60,7 +62,7 @@ class Inputs:
 
 def run(config: ConfigDict, inputs: Inputs, folder: files.PathLike) -> Results:
     data, start, kind = inputs.data, inputs.start, config.task.kind
-    encoder = model_config(config, start.config)
+    encoder = common.model_keys(config).applied_to(start.config)
     head = _head(config, encoder)
     settings = pick(base.Settings, config.task, max_length=config.max_length)
     setup = base.Setup(start.tokenizer, data.labels, settings, encoder.causal)
@@ -88,15 +90,16 @@ def run(config: ConfigDict, inputs: Inputs, folder: files.PathLike) -> Results:
         scorer = _Scorer(config, data, setup, make_forward(model, mesh))
         begin = functools.partial(_begin, config, model, optimizer, mesh, stream, scorer, place)
         job = loop.Job(
-            model=encoder,
+            passes=[Pass(encoder)],
             mesh=mesh,
             shapes=shapes,
             initial_params=lambda: _initial_params(start, model, shapes, data.labels, config.seed),
-            phases=[loop.Stage(stream.steps, begin)],
+            stages=[loop.Stage(stream.steps, begin)],
             learning_rate=lambda step: config.learning_rate * schedule(step, stream.steps),
+            stops_blow_ups=len(data.labels) != 1,
             frozen=("encoder",) * head.freeze_encoder,
         )
-        params = loop.run(job, place, config)
+        params = loop.run(job, place, common.run_settings(config))
 
         results = scorer.write_all(params, place.path)
         trained = parameters.resize_vocabulary(sharding.fetch(params), encoder.vocab_size)
@@ -210,8 +213,8 @@ def _accumulation(model: TaskModel, mesh: Mesh, stream: batches.Stream) -> int:
     limit = memory.HEADROOM * min(hosts.each(lambda: hardware.memory(mesh.local_devices[0])))
 
     def fits(parts: int) -> bool:
-        shape = (batches.round_up(rows, replicas * parts), stream.layout.length, 0)
-        return memory.step_bytes(model.config, shape, model.execution, mesh.shape, parts) <= limit
+        shape = memory.BatchShape(batches.round_up(rows, replicas * parts), stream.layout.length)
+        return memory.step_bytes([Pass(model.config)], shape, model.execution, mesh.shape, parts) <= limit
 
     return next(filter(fits, range(1, rows // replicas)), rows // replicas)
 

@@ -1,44 +1,58 @@
-"""The pre-training loss: masked words, plus next-sentence prediction when the batch has its labels.
+"""BERT's objective: predict the masked words, and whether the second text really follows the first.
 
-Besides the encoder's inputs, a batch has `masked_positions`, `masked_ids` and `masked_weights` [rows, predictions],
-and may have `cls_positions`, `next_sentence_labels` and `next_sentence_weights` [rows, examples].
+Besides the encoder's inputs, a batch has `masked_positions`, `masked_ids` and `masked_weights` [rows, predictions].
+With next-sentence prediction it also has `cls_positions`, `next_sentence_labels` and `next_sentence_weights`
+[rows, examples].
 """
 
+import dataclasses
 import functools
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-
+from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.errors import UserError
+from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.heads import PreTraining
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
-from bertjax.training.step import Loss, Sums
+from bertjax.objectives.base import Objective
+from bertjax.training.loss import Loss, RowKeys, Sums, cross_entropy
 
 
-def cross_entropy(logits: jax.Array, labels: jax.Array, weights: jax.Array, prefix: str = "") -> Sums:
-    """Sums of the loss and accuracy of `logits` [..., classes], named `prefix` + "loss" and "accuracy"."""
-    # A select, unlike a gather, needs no communication when the classes are split over devices.
-    chosen = jnp.where(jnp.arange(logits.shape[-1]) == labels[..., None], logits, 0).sum(-1)
-    best = jax.lax.stop_gradient(logits.max(-1))
-    losses = jnp.log(jnp.exp(logits - best[..., None]).sum(-1)) + (best - chosen)
-    count = weights.sum()
-    return {
-        f"{prefix}loss": ((losses * weights).sum(), count),
-        f"{prefix}accuracy": (((chosen >= best) * weights).sum(), count),
-    }
+class MaskedLM(Objective):
+    def check(self) -> None:
+        rows = self.asked_rows
+        if rows.next_sentence and (rows.examples != "pairs" or self.model.causal):
+            raise UserError(
+                "next_sentence=True needs data.examples=pairs and a model that is not causal. Set it to False."
+            )
+
+    @property
+    def rows(self) -> RowRecipe:
+        """A left-to-right model has nothing masked, and predicts every next piece."""
+        return dataclasses.replace(self.asked_rows, masking=None) if self.model.causal else self.asked_rows
+
+    def shapes(self) -> Params:
+        return parameters.pretraining_shapes(self.model, self.rows.next_sentence)
+
+    def loss(self, execution: Execution) -> Loss:
+        return make_loss(self.model, execution, self.rows.next_sentence)
 
 
-@functools.cache  # The same function each time, so that `jit` compiles it once.
-def make_loss(config: ModelConfig, execution: Execution) -> Loss:
-    model = PreTraining(config, execution)
+@functools.cache  # The same object each time, so that `jit` compiles it once.
+def make_loss(config: ModelConfig, execution: Execution, next_sentence: bool = True) -> Loss:
+    network = PreTraining(config, execution)
 
-    def loss(params: Params, batch: Batch, keys: jax.Array | None) -> Sums:
-        logits: dict[str, jax.Array] = model.apply({"params": params}, batch, keys)  # type: ignore[assignment]
-        sums = cross_entropy(logits["masked_lm"], batch["masked_ids"], batch["masked_weights"], "masked_lm_")
-        if "next_sentence" in logits:
+    def sums(params: Params, batch: Batch, keys: RowKeys) -> Sums:
+        logits: Any = network.apply({"params": params}, batch, keys.dropout)
+        found = cross_entropy(logits["masked_lm"], batch["masked_ids"], batch["masked_weights"], "masked_lm_")
+        if next_sentence:
             labels, weights = batch["next_sentence_labels"], batch["next_sentence_weights"]
-            sums |= cross_entropy(logits["next_sentence"], labels, weights, "next_sentence_")
-        return sums
+            found |= cross_entropy(logits["next_sentence"], labels, weights, "next_sentence_")
+        return found
 
-    return loss
+    weights = {"masked_lm_loss": 1.0}
+    if next_sentence:
+        weights["next_sentence_loss"] = 1.0
+    return Loss(sums, weights)

@@ -7,6 +7,9 @@ from bertjax.model.config import Execution
 from bertjax.planning.slices import Slice
 from bertjax.pretraining.recipe import Phase
 from bertjax.training import memory, sharding
+from bertjax.training.passes import Pass
+
+_UPDATE_BYTES = 7 * 4  # An update reads a gradient, and reads and writes a weight and two moments, all in float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,22 +28,29 @@ class Cost:
 def estimate(
     phase: Phase, execution: Execution, tpu: Slice, mesh: Mapping[str, int], accumulation: int, mfu: float
 ) -> Cost:
-    accumulation = memory.accumulation(phase, execution, mesh, accumulation, tpu.device.memory)
-    length, masking = phase.rows.length, phase.rows.masking
-    flops = phase.batch_size * phase.model.training_flops(length, length**2, (masking.rate if masking else 1) * length)
-
-    kernels, others = memory.parameter_counts(phase.model, {**mesh, "fsdp": 1}, stored=False)
-    working = kernels * (2 if execution.dtype == "bfloat16" else 4) + 4 * others
-    replicas = sharding.replicas(mesh)
-    # Weights are gathered once, or under fsdp for both passes of each micro-batch; gradients are summed after each.
-    crossings = accumulation + (2 * accumulation if mesh["fsdp"] > 1 else 1)
-    between_chips = crossings * working * (replicas - 1) / replicas / tpu.interconnect
-    # Each micro-batch reads the weights twice and writes their gradients. The update reads and writes three arrays.
-    in_memory = 3 * accumulation * working + 28 * sum(memory.parameter_counts(phase.model, mesh, stored=True))
+    accumulation = phase.accumulation(accumulation, execution, mesh, tpu.device.memory)
+    flops = phase.step_flops()
     return Cost(
         accumulation,
-        memory.estimate(phase, execution, mesh, accumulation),
+        phase.step_bytes(execution, mesh, accumulation),
         flops,
         arithmetic=flops / (mfu * tpu.device.flops * tpu.device_count),
-        traffic=between_chips + in_memory / tpu.device.bandwidth,
+        traffic=sum(_traffic(one, execution, tpu, mesh, accumulation) for one in phase.objective.passes),
     )
+
+
+def _traffic(one: Pass, execution: Execution, tpu: Slice, mesh: Mapping[str, int], accumulation: int) -> float:
+    """Seconds."""
+    weights = memory.parameter_counts(one.model, {**mesh, "fsdp": 1}, stored=False).working_bytes(execution)
+    directions = 2 if one.backward else 1
+    gradient_sums = accumulation if one.backward else 0
+    # Weights are gathered once, or under fsdp for each direction of each micro-batch.
+    gathers = directions * accumulation if mesh["fsdp"] > 1 else 1
+    replicas = sharding.replicas(mesh)
+    between_chips = (gathers + gradient_sums) * weights * (replicas - 1) / replicas
+
+    # Each direction reads the weights, and the backward one writes their gradients.
+    in_memory = (directions * accumulation + gradient_sums) * weights
+    if one.backward:
+        in_memory += _UPDATE_BYTES * memory.parameter_counts(one.model, mesh, stored=True).total
+    return between_chips / tpu.interconnect + in_memory / tpu.device.bandwidth

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError
+from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError, describe
 
 Main = Callable[[Sequence[str] | None], None]
 
@@ -25,7 +25,7 @@ def run(main: Main, argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError) as error:
-        log.error("%s", error)
+        log.error("%s", describe(error))
         return EXIT_FAILED
     except Retry as reason:
         log.warning("%s Run the same command to resume.", reason)
@@ -74,7 +74,9 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[
 
 def workdir(flags: argparse.Namespace) -> str:
     file, _, argument = os.path.basename(flags.config).partition(":")
-    name = file.removesuffix(".py") + (f"-{argument}" if argument else "")
+    name = file.removesuffix(".py")
+    if argument:
+        name += f"-{argument}"
     return flags.workdir or os.environ.get("BERTJAX_WORKDIR") or f"runs/{name}"
 
 

@@ -2,22 +2,23 @@
 
 import bz2
 import contextlib
-import functools
+import errno
 import gzip
-import hashlib
 import io
 import json
 import os
 import re
-import shutil
 import tempfile
+import uuid
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, TypeAlias, cast
+from typing import Any, BinaryIO, TypeAlias
 
 from etils import epath
 
 from bertjax.errors import UserError
+from bertjax.system import cache
+from bertjax.system.bucket import BucketPath
 
 Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
@@ -32,7 +33,7 @@ _JSON_BRACKET = re.compile(r"[\[\]{}]")
 
 
 def path(name: PathLike) -> Path:
-    return Path(os.path.expanduser(name))
+    return BucketPath(name) if is_remote(name) else Path(os.path.expanduser(name))
 
 
 def absolute(name: PathLike) -> Path:
@@ -56,9 +57,10 @@ def open_bytes(name: PathLike) -> Iterator[BinaryIO]:
     if not file.exists() or file.is_dir():
         raise UserError(f"{file} is a folder, not a file." if file.exists() else f"{file} does not exist.")
     try:
-        with file.open("rb") as raw:
-            stream = io.BufferedReader(_RawReader(raw), 1 << 22) if is_remote(file) else raw
+        with file.open("rb") as stream:
             yield _DECOMPRESSORS.get(file.suffix.lower(), lambda plain: plain)(stream)
+    except PermissionError:
+        raise
     except (EOFError, OSError, zlib.error) as error:
         raise UserError(f"{file} cannot be read; it may be truncated or damaged ({error}).") from error
 
@@ -132,16 +134,50 @@ def parse_json_line(line: str, where: str, otherwise: str = "") -> dict[str, Any
     return record
 
 
+@contextlib.contextmanager
+def naming(file: PathLike) -> Iterator[None]:
+    """Makes a failed write say which file it was for. The system's own error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = os.fspath(file)
+        raise
+
+
+@contextlib.contextmanager
+def replacing(name: PathLike) -> Iterator[BinaryIO]:
+    """A stream for a file's new content. A reader finds the old content until the block ends well, and never a part."""
+    file = path(name)
+    if isinstance(file, BucketPath):
+        with tempfile.NamedTemporaryFile() as staged:
+            with naming(staged.name):
+                yield staged  # type: ignore[misc]
+                staged.flush()
+            file.upload(staged.name)
+        return
+    if os.path.exists(file) and not os.path.isfile(file):  # A pipe or a device, such as /dev/stdout.
+        with naming(file), open(file, "wb") as stream:
+            yield stream
+        return
+    target = path(os.path.realpath(file))  # A link stays a link.
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")  # Two runs may be writing the same file.
+    try:
+        with naming(file), open(partial, "wb") as stream:
+            yield stream
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def write_bytes(name: PathLike, content: bytes) -> None:
     """Writes a whole file, so that a reader finds the old content or the new and never a part."""
-    file = path(name)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    if is_remote(file):
-        file.write_bytes(content)  # An object appears only when its upload is complete.
+    if is_remote(name):
+        path(name).write_bytes(content)
         return
-    partial = file.with_name(f".{file.name}.partial")
-    partial.write_bytes(content)
-    partial.replace(file)
+    with replacing(name) as stream:
+        stream.write(content)
 
 
 def write_text(file: PathLike, text: str) -> None:
@@ -152,48 +188,40 @@ def write_json(file: PathLike, value: Any) -> None:
     write_text(file, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
-def local_copy(file: PathLike) -> str:
-    """A path on this host, for random access. A remote file is downloaded once, to a folder that goes at exit."""
-    if not is_remote(file):
-        return os.fspath(file)
-    copy = _copy_of(file)
-    if not os.path.exists(copy):
-        with path(file).open("rb") as source, tempfile.NamedTemporaryFile(dir=_copies().name, delete=False) as target:
-            shutil.copyfileobj(source, target, 1 << 24)
-        os.replace(target.name, copy)
-    return copy
+def is_writable(folder: Path) -> bool:
+    probe = folder / f".probe-{uuid.uuid4().hex}"
+    try:
+        write_bytes(probe, b"")
+        probe.unlink()
+    except OSError as error:
+        if isinstance(error, PermissionError) or error.errno == errno.EROFS:
+            return False
+        raise
+    return True
 
 
-def drop_local_copy(file: PathLike) -> None:
-    if is_remote(file):
-        path(_copy_of(file)).unlink(missing_ok=True)
+def walk(folder: Path) -> Iterator[Path]:
+    """All the files below a folder."""
+    for child in folder.iterdir():
+        if child.is_dir():
+            yield from walk(child)
+        else:
+            yield child
+
+
+def local_copy(name: PathLike) -> str:
+    """A path on this host, for random access. A remote file is copied into the cache."""
+    file = path(name)
+    return cache.fetch(file) if isinstance(file, BucketPath) else os.fspath(file)
+
+
+def drop_local_copy(name: PathLike) -> None:
+    file = path(name)
+    if isinstance(file, BucketPath):
+        cache.drop(file)
 
 
 def check_version(found: object, newest: int, file: PathLike) -> None:
     """Refuses a stored format that this release does not know."""
     if not isinstance(found, int) or found > newest:
         raise UserError(f"{file} has format version {found}; this bertjax reads up to {newest}. Upgrade bertjax.")
-
-
-@functools.cache
-def _copies() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="bertjax-")
-
-
-def _copy_of(file: PathLike) -> str:
-    return os.path.join(_copies().name, hashlib.sha256(os.fsencode(file)).hexdigest())
-
-
-class _RawReader(io.RawIOBase):
-    """Gives an object store's file, which has only `read`, the interface that `io` can buffer and decode."""
-
-    def __init__(self, file: Any):
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        content = cast(bytes, self._file.read(len(buffer)))
-        buffer[: len(content)] = content
-        return len(content)

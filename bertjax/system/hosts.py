@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from bertjax.errors import UserError
+from bertjax.errors import Outage, UserError, describe
 
 T = TypeVar("T")
 
@@ -33,7 +33,9 @@ def each(work: Callable[[], T]) -> list[T]:
     try:
         outcome: dict[str, Any] = {"result": work()}
     except (UserError, OSError) as error:
-        outcome = {"error": str(error)}
+        outcome = {"error": describe(error)}
+    except Outage as outage:
+        outcome = {"outage": str(outage)}
     client, name = _state().client, f"bertjax/{next(_exchanges)}"
     client.key_value_set(f"{name}/{index():06}", json.dumps(outcome))
     client.wait_at_barrier(name, _WAIT_MILLISECONDS)
@@ -41,6 +43,9 @@ def each(work: Callable[[], T]) -> list[T]:
     for outcome in outcomes:
         if "error" in outcome:
             raise UserError(outcome["error"])
+    for outcome in outcomes:
+        if "outage" in outcome:
+            raise Outage(outcome["outage"], agreed=True)
     return [outcome["result"] for outcome in outcomes]
 
 
@@ -54,7 +59,8 @@ def linger() -> None:
     if count() > 1:
         with contextlib.suppress(RuntimeError):
             _state().client.wait_at_barrier("bertjax/failing", _LINGER_MILLISECONDS)
-        time.sleep(index() == 0)  # The coordinator leaves last.
+        if index() == 0:  # The coordinator leaves last.
+            time.sleep(1)
 
 
 def _state() -> Any:

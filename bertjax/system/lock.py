@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import filelock
 
-from bertjax.errors import EXIT_FAILED, UserError
+from bertjax.errors import EXIT_FAILED, Outage, UserError
 from bertjax.system import files
 
 RENEW_SECONDS = 5.0
@@ -49,17 +49,21 @@ def _lease(folder: files.Path) -> Iterator[None]:
 
     Only changes are compared, never clocks. If two trainers start together, the one that was overwritten leaves.
     """
-    file, me = folder / ".lease", f"{socket.gethostname()}/{uuid.uuid4().hex[:8]}"
+    file = folder / ".lease"
+    me = f"{socket.gethostname()}/{uuid.uuid4().hex[:8]}"
 
     def read() -> str:
-        return file.read_text() if file.exists() else ""
+        try:
+            return file.read_text()
+        except FileNotFoundError:
+            return ""
 
     if seen := read():
         log.info("Waiting up to %.0f seconds to see whether the previous trainer is still alive.", EXPIRE_SECONDS)
         deadline = time.monotonic() + EXPIRE_SECONDS
         while time.monotonic() < deadline and (now := read()):
             if now != seen:
-                raise _in_use(folder, f" ({now.split()[0]})")
+                raise _in_use(folder, owner=f" ({now.split()[0]})")
             time.sleep(RENEW_SECONDS / 2)
     files.write_text(file, f"{me} 0")
     time.sleep(RENEW_SECONDS / 2)
@@ -75,7 +79,7 @@ def _lease(folder: files.Path) -> Iterator[None]:
                     log.error("Another trainer has taken over %s. Stopping at once.", folder)
                     os._exit(EXIT_FAILED)
                 files.write_text(file, f"{me} {time.time()}")
-            except Exception as error:  # A passing outage must not end the renewals.
+            except (OSError, Outage) as error:  # The renewals must go on.
                 log.warning("Could not renew %s: %s", file, error)
 
     thread = threading.Thread(target=renew, daemon=True)
@@ -85,4 +89,5 @@ def _lease(folder: files.Path) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        file.unlink(missing_ok=True)
+        with contextlib.suppress(OSError, Outage):  # A lease that stays behind only expires.
+            file.unlink(missing_ok=True)

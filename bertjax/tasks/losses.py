@@ -6,23 +6,22 @@ import jax.numpy as jnp
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.model.task_heads import TaskModel
-from bertjax.objectives.masked_lm import cross_entropy
-from bertjax.training.step import Loss, Sums
+from bertjax.training.loss import Loss, RowKeys, Sum, Sums, cross_entropy
 
 
 def make_loss(model: TaskModel) -> Loss:
-    def loss(params: Params, batch: Batch, keys: jax.Array | None) -> Sums:
-        logits: jax.Array = model.apply({"params": params}, batch, keys)  # type: ignore[assignment]
+    def loss(params: Params, batch: Batch, keys: RowKeys) -> Sums:
+        logits: jax.Array = model.apply({"params": params}, batch, keys.dropout)  # type: ignore[assignment]
         labels, weights = batch["labels"], batch["weights"]
         if model.kind == "span":
             return _span(logits, batch)
         if model.kind == "choice":
             return cross_entropy(logits.reshape(*labels.shape, -1), labels, weights)
         if model.labels == 1:
-            return {"loss": ((jnp.square(logits[..., 0] - labels) * weights).sum(), weights.sum())}
+            return {"loss": Sum((jnp.square(logits[..., 0] - labels) * weights).sum(), weights.sum())}
         return cross_entropy(logits, labels, weights)
 
-    return loss
+    return Loss(loss, {"loss": 1.0})
 
 
 def _span(logits: jax.Array, batch: Batch) -> Sums:

@@ -1,56 +1,89 @@
 """Training state in Orbax checkpoints. This is the only module that knows Orbax.
 
-`checkpoints/STEP/` is complete once it holds Orbax's commit file; nothing is renamed. `STEP.incomplete` beside it
-marks a folder that is being written or deleted, and `STEP.damaged` one that failed to load and is kept for inspection.
+`checkpoints/STEP/` is complete once it holds Orbax's commit file; nothing is renamed. An empty file beside it marks a
+folder that is being written or deleted (`STEP.incomplete`), one that failed to load (`STEP.damaged`), or one that was
+saved after its run had begun to diverge (`STEP.diverged`). The last two are kept for inspection.
 """
 
 import contextlib
+import errno
+import functools
 import logging
 import re
-from collections.abc import Iterator
-from typing import Any
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from bertjax.errors import UserError
+from bertjax.errors import Outage, UserError
 from bertjax.model.parameters import Params
-from bertjax.system import files, hosts
-from bertjax.training.step import State, all_params
+from bertjax.system import bucket, files, hosts
+from bertjax.training.state import State
 
 FORMAT_VERSION = 1
 
 _COMMIT_FILE = "commit_success.txt"
-_NAME = re.compile(r"(\d+)(-\d+)?")  # A step saved again beside a damaged copy gets a suffix.
+_NAME = re.compile(r"(\d+)(-\d+)?")  # A step that is saved again, beside a copy that is set aside, gets a suffix.
+_INCOMPLETE, _DAMAGED, _DIVERGED = "incomplete", "damaged", "diverged"
+_DENIED = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|PermissionDenied|Unauthenticated|PermissionError")
+# TensorStore starts its messages with a status. These say something about the machine, and nothing about the files.
+_NOT_DAMAGE = re.compile(f"{_DENIED.pattern}|UNAVAILABLE|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED|ABORTED|OS error (?!2:)")
+
+Trees = dict[str, Any]  # What a checkpoint holds: "params" and "moments".
 
 log = logging.getLogger(__name__)
+
+
+class _Saving(NamedTuple):
+    step: int
+    path: files.Path
+    response: Any  # Orbax's.
+
+
+class _Damaged(Exception):
+    pass
 
 
 class Checkpoints:
     """Keeps the newest `keep` checkpoints, and those at multiples of `keep_every`. All hosts call every method."""
 
     def __init__(self, folder: files.Path, keep: int, keep_every: int = 0):
-        self._folder, self._keep, self._keep_every = folder, keep, keep_every
-        self._saving: tuple[int, files.Path, Any] | None = None
+        self._folder = folder
+        self._keep = keep
+        self._keep_every = keep_every
+        self._saving: _Saving | None = None
+        self._failures = 0  # Saves in a row that a bucket has lost.
         self.latest_step: int | None = None
+        # The newest checkpoint up to this step is kept too, since later weights may have begun to diverge.
+        self.trusted_step: float = np.inf
 
     def restore(self, shapes: State) -> tuple[int, State] | None:
-        """The newest checkpoint that loads, laid out as `shapes` says. None if the run has saved nothing."""
+        """The newest sound checkpoint, laid out as `shapes` says and without constants. None if there is none."""
         names = hosts.first(self._tidy)
         for name in names:
             path = self._folder / name
             try:
-                state = _load(path, shapes)
+                trees = _read(path, lambda _: _trees(shapes), hosts.each)
             except _Damaged as damage:
                 log.warning(
                     "THE CHECKPOINT %s IS DAMAGED: %s. It is left in place; trying the one before.", path, damage
                 )
-                hosts.first(_marker(path, "damaged").touch)
+                hosts.first(_marker(path, _DAMAGED).touch)
                 continue
+            hosts.first(functools.partial(_clear_marks, path))
             self.latest_step = _step(name)
-            return self.latest_step, state
+            return self.latest_step, State(
+                trained={part: trees["params"][part] for part in shapes.trained},
+                moments=trees["moments"],
+                frozen={part: trees["params"][part] for part in shapes.frozen},
+                constants={},
+            )
         if names:
             raise UserError(f"No checkpoint in {self._folder} can be loaded. Move that folder away to start again.")
         return None
@@ -58,121 +91,192 @@ class Checkpoints:
     def save(self, step: int, state: State) -> bool:
         """Starts saving in the background. Returns False, and saves nothing, if any value is not finite."""
         self.wait()
-        parts = _parts(state)
-        checksum, finite = _inspect(parts)
+        trees = _trees(state)
+        checksums, finite = _inspect(trees)
         if not finite:
             return False
-        with _saving(self._folder / str(step)):
-            path = self._folder / hosts.first(lambda: self._begin(step))
-            metadata = {"format_version": FORMAT_VERSION, "step": step, "checksum": int(checksum)}
-            with _context():
-                self._saving = step, path, ocp.save_checkpointables_async(path, parts, custom_metadata=metadata)
+        metadata = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "checksum": _total(checksums),
+            "params_checksum": int(checksums["params"]),
+        }
+        path = self._folder / hosts.first(lambda: self._begin(step))
+        with self._surviving_failure(path), _context():
+            response = ocp.save_checkpointables_async(str(path), trees, custom_metadata=metadata)
+            self._saving = _Saving(step, path, response)
         return True
 
     def wait(self) -> None:
         """Waits for the save in progress, and only then removes older checkpoints."""
-        if self._saving:
-            (step, path, response), self._saving = self._saving, None
-            with _saving(path):
-                response.result()
-            self.latest_step = step
-            if hosts.index() == 0:
-                _marker(path, "incomplete").unlink()
-                self._prune()
+        saving, self._saving = self._saving, None
+        if saving is None:
+            return
+        with self._surviving_failure(saving.path):
+            saving.response.result()
+            self.latest_step = saving.step
+            self._failures = 0
+        if self.latest_step == saving.step:
+            hosts.first(lambda: self._commit(saving.path))
+
+    def finish(self, step: int, state: State) -> None:
+        """Waits until the save of `state` has succeeded, since no later one will make up for it."""
+        self.wait()
+        while self.latest_step != step:
+            time.sleep(bucket.WAITS[self._failures - 1])
+            self.save(step, state)
+            self.wait()
+
+    def set_aside_untrusted(self) -> int | None:
+        """Marks the checkpoints after `trusted_step` as diverged, and returns the step of the newest other one."""
+        self.wait()
+
+        def mark() -> int | None:
+            for name in _sound(self._folder):
+                if _step(name) <= self.trusted_step:
+                    return _step(name)
+                _marker(self._folder / name, _DIVERGED).touch()
+            return None
+
+        return hosts.first(mark)
 
     def _begin(self, step: int) -> str:
         name, attempt = str(step), 0
         while (self._folder / name).exists():
             attempt += 1
             name = f"{step}-{attempt}"
-        self._folder.mkdir(parents=True, exist_ok=True)
-        _marker(self._folder / name, "incomplete").touch()
+        files.write_bytes(_marker(self._folder / name, _INCOMPLETE), b"")
         return name
 
+    def _commit(self, path: files.Path) -> None:
+        _marker(path, _INCOMPLETE).unlink(missing_ok=True)
+        sound = _sound(self._folder)
+        trusted = [name for name in sound if _step(name) <= self.trusted_step]
+        for name in sound[self._keep :]:
+            is_milestone = self._keep_every and _step(name) % self._keep_every == 0
+            if not is_milestone and name not in trusted[:1]:
+                _delete(self._folder / name)
+
     def _tidy(self) -> list[str]:
-        """Clears what an interrupted save or deletion left, and returns the checkpoints, newest first."""
-        for marker in list(self._folder.glob("*.incomplete")):
+        """Clears what an interrupted save or deletion left, and returns the checkpoints in the order to try them."""
+        for marker in list(self._folder.glob(f"*.{_INCOMPLETE}")):
             path = self._folder / marker.stem
             if not (path / _COMMIT_FILE).exists():
                 path.rmtree(missing_ok=True)
-            marker.unlink()
-        return _newest_first(self._folder)
+            marker.unlink(missing_ok=True)
+        return _in_order_of_trust(self._folder)
 
-    def _prune(self) -> None:
-        sound = [name for name in _newest_first(self._folder) if not _marker(self._folder / name, "damaged").exists()]
-        for name in sound[self._keep :]:
-            if not (self._keep_every and _step(name) % self._keep_every == 0):
-                path = self._folder / name
-                _marker(path, "incomplete").touch()
-                (path / _COMMIT_FILE).unlink(missing_ok=True)
-                path.rmtree()
-                _marker(path, "incomplete").unlink()
-
-
-def latest_params(checkpoints: files.PathLike) -> Params:
-    """The parameters in the newest checkpoint that loads, as NumPy arrays. It changes nothing in the folder."""
-    folder = files.absolute(checkpoints)
-    for name in _newest_first(folder):
-        if not (folder / name / _COMMIT_FILE).exists():
-            continue
+    @contextlib.contextmanager
+    def _surviving_failure(self, path: files.Path) -> Iterator[None]:
+        """A lone host trains on after a save that a bucket has lost. Its peers would be waiting inside Orbax."""
         try:
-            with _context(alone=True):
-                metadata = _metadata(folder / name)
-                shapes = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), metadata.metadata["params"])
-                params = ocp.load_checkpointables(folder / name, {"params": shapes})["params"]
-        except UserError:
-            raise
-        except Exception as error:
-            log.warning("The checkpoint %s is damaged: %s. Trying the one before.", folder / name, _brief(error))
+            yield
+        except Exception as error:  # Orbax, TensorStore and TensorFlow have no common error type.
+            if isinstance(error, TimeoutError | RuntimeError) and hosts.count() > 1:  # A lost peer, not the storage.
+                raise
+            if not files.is_remote(path) or _DENIED.search(_brief(error)):
+                raise UserError(
+                    f"Could not save {path}: {_brief(error)}. Earlier checkpoints are intact; free some space or fix "
+                    "the storage, then run the same command to resume."
+                ) from error
+            self._failures += 1
+            if hosts.count() > 1 or self._failures > len(bucket.WAITS):
+                raise Outage(f"Could not save {path}: {_brief(error)}. Earlier checkpoints are intact.") from error
+            log.warning("Could not save %s, and will try again: %s.", path, _brief(error))
+
+
+def latest_params(checkpoints: files.PathLike) -> tuple[int, Params]:
+    """The step and the NumPy parameters of the newest sound checkpoint. It changes nothing in the folder."""
+    folder = files.absolute(checkpoints)
+
+    def as_numpy(metadata: Any) -> Trees:
+        # The first release stored one checksum only, which covers the moments too.
+        wanted = ["params"] if "params_checksum" in metadata.custom_metadata else ["params", "moments"]
+        stored = {name: metadata.metadata[name] for name in wanted}
+        return jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), stored)
+
+    for name in _in_order_of_trust(folder):
+        try:
+            trees = _read(folder / name, as_numpy, lambda attempt: [attempt()])
+        except _Damaged as damage:
+            log.warning("The checkpoint %s is damaged: %s. Trying the one before.", folder / name, damage)
             continue
+        if _marker(folder / name, _DIVERGED).exists():
+            log.warning("%s has no checkpoint from before its run diverged.", folder)
         log.info("Using the weights of step %d in %s.", _step(name), folder)
-        return params
+        return _step(name), trees["params"]
     raise UserError(f"{folder} holds no checkpoint that can be loaded yet.")
 
 
-class _Damaged(Exception):
-    pass
+def _read(path: files.Path, shapes_for: Callable[[Any], Trees], on_hosts: Callable[[Any], list[str]]) -> Trees:
+    """The one reader: loads the trees that `shapes_for(metadata)` describes, and verifies their checksum."""
+    trees: Trees = {}
+    stored: dict[str, Any] = {}
 
+    def load(folder: files.Path) -> None:
+        with _context(alone=True):  # With barriers, a host that cannot read its part would strand the others.
+            metadata: Any = ocp.checkpointables_metadata(str(folder))
+            stored.update(metadata.custom_metadata)
+            files.check_version(stored["format_version"], FORMAT_VERSION, path)
+            trees.update(ocp.load_checkpointables(str(folder), shapes_for(metadata)))
 
-def _load(path: files.Path, shapes: State) -> State:
-    loaded: dict[str, Any] = {}
-
-    def attempt() -> str:
-        try:
-            with _context(alone=True):  # With barriers, a host that cannot read its part would strand the others.
-                loaded.update(_metadata(path).custom_metadata)
-                loaded["parts"] = ocp.load_checkpointables(path, _parts(shapes))
-        except UserError:
-            raise
-        except Exception as error:  # Orbax and TensorStore have no common error type.
-            return _brief(error)
-        return ""
-
-    if problem := max(hosts.each(attempt)):
-        raise _Damaged(problem)
-    if int(_inspect(loaded["parts"])[0]) != loaded["checksum"]:
+    if damage := max(on_hosts(lambda: _damage_in(path, load))):
+        raise _Damaged(damage)
+    checksums, _ = _inspect(trees)
+    if _total(checksums) != stored["checksum" if "moments" in trees else "params_checksum"]:
         raise _Damaged("its contents do not match their checksum")
-    params = loaded["parts"]["params"]
-    state = {group: {name: params[name] for name in shapes[group]} for group in ("params", "frozen")}
-    return state | {"moments": loaded["parts"]["moments"]}
+    return trees
 
 
-def _metadata(path: files.Path) -> Any:
-    metadata = ocp.checkpointables_metadata(path)
-    files.check_version(metadata.custom_metadata["format_version"], FORMAT_VERSION, path)  # type: ignore[index,call-overload]
-    return metadata
+def _damage_in(path: files.Path, load: Callable[[files.Path], None]) -> str:
+    """Calls `load`, and returns what is wrong with the files, if anything. Any other trouble is raised."""
+    try:
+        load(path)
+    except UserError:
+        raise
+    except Exception as error:
+        if files.is_remote(path):
+            # Orbax takes some failed requests for missing files, so only a copy can tell an outage from damage.
+            with _local_copy(path) as copy:
+                return _damage_in(copy, load)
+        has_other_cause = isinstance(error, OSError) and error.errno not in (None, errno.ENOENT)
+        if has_other_cause or isinstance(error, MemoryError) or _NOT_DAMAGE.search(_brief(error)):
+            raise UserError(f"Could not load {path}, though it may be sound: {_brief(error)}.") from error
+        return _brief(error)
+    return ""
 
 
-def _parts(state: State) -> dict[str, Any]:
-    return {"params": all_params(state), "moments": state["moments"]}
+@contextlib.contextmanager
+def _local_copy(path: files.Path) -> Iterator[files.Path]:
+    with tempfile.TemporaryDirectory(prefix="bertjax-") as scratch:
+        copy = files.path(scratch) / path.name
+        for file in files.walk(path):
+            with file.open("rb") as source, files.replacing(copy / str(file.relative_to(path))) as target:
+                shutil.copyfileobj(source, target)
+        yield copy
+
+
+def _trees(state: State) -> Trees:
+    return {"params": state.params, "moments": state.moments}
 
 
 @jax.jit
-def _inspect(parts: Any) -> tuple[jax.Array, jax.Array]:
-    """The sum of all values' bits, which wraps around and so is the same on any mesh; and whether all are finite."""
-    leaves = jax.tree.leaves(parts)
-    sums = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in leaves]
-    return jnp.stack(sums).sum(), jnp.isfinite(sum((leaf * 0).sum() for leaf in leaves))
+def _inspect(trees: Trees) -> tuple[dict[str, jax.Array], jax.Array]:
+    """Each tree's checksum, and whether all values are finite.
+
+    A checksum is the sum of all values' bits, which wraps around and so is the same on any mesh.
+    """
+
+    def checksum(tree: Any) -> jax.Array:
+        sums = [jax.lax.bitcast_convert_type(leaf, jnp.uint32).sum() for leaf in jax.tree.leaves(tree)]
+        return jnp.stack(sums).sum()
+
+    zero_or_nan = sum((leaf * 0).sum() for leaf in jax.tree.leaves(trees))
+    return {name: checksum(tree) for name, tree in trees.items()}, jnp.isfinite(zero_or_nan)
+
+
+def _total(checksums: dict[str, jax.Array]) -> int:
+    return sum(map(int, checksums.values())) % 2**32
 
 
 def _context(alone: bool = False) -> Any:
@@ -184,22 +288,39 @@ def _context(alone: bool = False) -> Any:
     return context
 
 
-@contextlib.contextmanager
-def _saving(path: files.Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        if isinstance(error, TimeoutError):
-            raise
-        raise UserError(
-            f"Could not save {path}: {_brief(error)}. Earlier checkpoints are intact; free some space or fix the "
-            "storage, then run the same command to resume."
-        ) from error
+def _in_order_of_trust(folder: files.Path) -> list[str]:
+    """The sound checkpoints; then, as a last resort, those that are set aside."""
+    set_aside = [name for name, marks in _listing(folder).items() if marks and _INCOMPLETE not in marks]
+    return _sound(folder) + set_aside
 
 
-def _newest_first(folder: files.Path) -> list[str]:
-    names = [path.name for path in folder.iterdir() if _NAME.fullmatch(path.name)] if folder.exists() else []
-    return sorted(names, key=lambda name: (_step(name), name), reverse=True)
+def _sound(folder: files.Path) -> list[str]:
+    """The complete checkpoints that are not set aside, newest first."""
+    return [
+        name
+        for name, marks in _listing(folder).items()
+        if not marks or (marks == {_INCOMPLETE} and (folder / name / _COMMIT_FILE).exists())
+    ]
+
+
+def _listing(folder: files.Path) -> dict[str, set[str]]:
+    """Each checkpoint's name and markers, newest first."""
+    entries = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    names = sorted(filter(_NAME.fullmatch, entries), key=lambda name: (_step(name), len(name), name), reverse=True)
+    kinds = (_INCOMPLETE, _DAMAGED, _DIVERGED)
+    return {name: {kind for kind in kinds if f"{name}.{kind}" in entries} for name in names}
+
+
+def _clear_marks(path: files.Path) -> None:
+    for kind in (_DAMAGED, _DIVERGED):
+        _marker(path, kind).unlink(missing_ok=True)
+
+
+def _delete(path: files.Path) -> None:
+    _marker(path, _INCOMPLETE).touch()
+    (path / _COMMIT_FILE).unlink(missing_ok=True)
+    path.rmtree(missing_ok=True)
+    _marker(path, _INCOMPLETE).unlink(missing_ok=True)
 
 
 def _step(name: str) -> int:
@@ -210,5 +331,11 @@ def _marker(path: files.Path, kind: str) -> files.Path:
     return path.with_name(f"{path.name}.{kind}")
 
 
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split(" [")[0].split())[:400].rstrip(".") or type(error).__name__
+def _brief(error: BaseException) -> str:
+    """The innermost cause, without the request's details that TensorStore appends in brackets."""
+    while error.__cause__:
+        error = error.__cause__
+    message = " ".join(str(error).split())
+    system_error = re.search(r"OS error \d+: [^\]]*", message)
+    parts = [type(error).__name__, message.split(" [")[0][:400].rstrip("."), system_error[0] if system_error else ""]
+    return ": ".join(filter(None, parts))

@@ -31,19 +31,24 @@ class Interruptions:
     """Each host feeds its request into the step, which returns the largest; so all hosts act on the same step."""
 
     def __init__(self, mesh: Mesh, checkpoint_minutes: float, hang_minutes: float):
-        self._save_seconds, self._hang_seconds = 60 * checkpoint_minutes, 60 * hang_minutes
+        self._save_seconds = 60 * checkpoint_minutes
+        self._hang_seconds = 60 * hang_minutes
         self._saved = self._moved = time.monotonic()
         self._signalled = False
+        self._must_stop = False
         self._arrays = requests_on(mesh)
 
     def request(self) -> Request:
-        if self._signalled:
+        if self._signalled or self._must_stop:
             return Request.SAVE_AND_STOP
         overdue = self._save_seconds and time.monotonic() - self._saved > self._save_seconds
         return Request.SAVE if overdue else Request.NONE
 
     def request_array(self) -> jax.Array:
         return self._arrays[self.request()]
+
+    def ask_to_stop(self) -> None:
+        self._must_stop = True
 
     def saved(self) -> None:
         self._saved = time.monotonic()

@@ -1,208 +1,293 @@
-"""The training loop, for pre-training and for every task."""
+"""The training loop, for every objective and every task."""
 
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
 
 import jax
 from jax.sharding import Mesh
 
 from bertjax.errors import Retry, UserError
-from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.system import hardware, hosts
+from bertjax.training import prefetch, state
 from bertjax.training.checkpoints import Checkpoints
+from bertjax.training.divergence import LossWatch
 from bertjax.training.interruptions import Interruptions, Request
 from bertjax.training.metrics import MetricsLog
+from bertjax.training.passes import Pass
 from bertjax.training.progress import Progress
-from bertjax.training.step import Controls, Metrics, State, Step, all_params, new_state, state_shapes
+from bertjax.training.settings import RunSettings
+from bertjax.training.state import State
+from bertjax.training.step import Controls, Metrics, Step
 from bertjax.training.workdir import Workdir
 
 # The host reads a step's metrics only after it has queued this many more, so the devices never wait for it.
 STEPS_AHEAD = 2
-_PROFILE_AFTER = 5
+_PROFILE_AFTER = 5  # Steps, so that the profile holds no compilation.
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
+    """What the steps of one stage are made of."""
+
     step: Step
-    batches: Iterable[Batch]  # On the devices, one for each remaining step of the phase. A thread reads ahead.
+    batches: Iterable[Batch]  # On the devices, one for each remaining step. A thread reads ahead.
     evaluate: Callable[[Params], dict[str, dict[str, float]]]  # Metrics by split. It runs on every host.
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
+    """Steps that share one compiled program and one source of batches: a phase, or all of a fine-tuning run."""
+
     stop: int  # The number of steps done when it ends.
-    begin: Callable[[int], Work]  # Called with the number of steps done, if the phase has any left.
-    cost: float = 1.0  # Of one step, relative to other phases; for the time left.
+    begin: Callable[[int], Work]  # Called with the number of steps done, if the stage has any left.
+    cost: float = 1.0  # Of one step, relative to other stages; for the time left.
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    model: ModelConfig
+    passes: Sequence[Pass]  # What a step costs, for MFU.
     mesh: Mesh
     shapes: Params
     initial_params: Callable[[], Params]  # NumPy, with the padded vocabulary. Not called on a resume.
-    phases: Sequence[Stage]
+    stages: Sequence[Stage]
     learning_rate: Callable[[int], float]  # Of the step with this index, from 0.
-    frozen: tuple[str, ...] = ()
+    frozen: tuple[str, ...] = ()  # Top-level parts of the parameters that do not train.
+    constants: Params = dataclasses.field(default_factory=dict)  # NumPy; see `State.constants`.
     evaluate_at_start: bool = False
+    stops_blow_ups: bool = True  # False for a loss that has no natural scale, such as a regression's.
+
+    @property
+    def last_step(self) -> int:
+        return self.stages[-1].stop
 
 
-def run(job: Job, workdir: Workdir, config: Any) -> Params:
-    """Trains to the last phase's end, from the newest checkpoint if there is one. Returns parameters on the devices.
+def run(job: Job, workdir: Workdir, settings: RunSettings) -> Params:
+    """Trains to the last stage's end, from the newest checkpoint if there is one. Returns parameters on the devices.
 
-    `config` gives the seed and the keys that say how often things happen. A preempted run raises `Retry`.
+    A preempted run raises `Retry`.
     """
-    checkpoints = Checkpoints(workdir.checkpoints, config.keep_checkpoints, config.keep_every)
-    peak_flops = hardware.peak_flops(job.mesh, Execution.on(job.mesh.local_devices[0].platform, config.precision).dtype)
+    dtype = settings.execution(job.mesh.local_devices[0].platform).dtype
+    peak_flops = hardware.peak_flops(job.mesh, dtype)
     with jax.set_mesh(job.mesh):
-        restored = checkpoints.restore(state_shapes(job.shapes, job.mesh, job.frozen))
-        step, state = restored or (0, new_state(job.initial_params(), job.mesh, job.frozen))
-        if restored:
-            log.info("Resuming from step %d.", step)
-        with contextlib.closing(MetricsLog(workdir.path, step)) as metrics_log:
-            loop = _Loop(job, workdir, config, checkpoints, metrics_log, peak_flops, step, state)
-            del restored, state
-            with loop.interruptions.watching():
-                for number, phase in enumerate(job.phases, 1):
-                    if loop.step < phase.stop:
-                        loop.run_phase(number, phase)
-                checkpoints.wait()
-    return all_params(loop.state)
+        loop = _Loop(job, workdir, settings, peak_flops)
+        with contextlib.closing(loop.metrics_log), loop.interruptions.watching():
+            for index, stage in enumerate(job.stages):
+                if loop.step < stage.stop:
+                    loop.run_stage(index)
+    return loop.state.params
 
 
 @dataclasses.dataclass
 class _Queued:
+    """A step that the devices have been given, and whose metrics the host has not yet read."""
+
     step: int
     metrics: Metrics
     input_wait: float
-    ended: float = 0.0  # When it was first seen to be done, which on a CPU is often as soon as it is queued.
+    ended: float | None = None  # When it was first seen to be done, which on a CPU is often as soon as it is queued.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
+class _Running:
+    """The stage in progress."""
+
+    index: int
+    start: int  # Steps done before the stage.
+    resumed_at: int  # Steps done before this process took it up.
+    stop: int
+    work: Work
+    progress: Progress
+
+    @property
+    def number(self) -> int:
+        return self.index + 1
+
+
 class _Loop:
-    job: Job
-    workdir: Workdir
-    config: Any
-    checkpoints: Checkpoints
-    metrics_log: MetricsLog
-    peak_flops: float
-    step: int
-    state: State
+    def __init__(self, job: Job, workdir: Workdir, settings: RunSettings, peak_flops: float):
+        self.job = job
+        self.workdir = workdir
+        self.settings = settings
+        self.peak_flops = peak_flops
+        self.checkpoints = Checkpoints(workdir.checkpoints, settings.keep_checkpoints, settings.keep_every)
+        self.step, self.state = self._restore_or_initialize()
+        self.metrics_log = MetricsLog(workdir.path, self.step)
+        self.interruptions = Interruptions(job.mesh, settings.checkpoint_minutes, settings.hang_minutes)
+        self.watch = LossWatch(job.stops_blow_ups)
+        for step, loss in hosts.first(self.metrics_log.earlier_losses):
+            self.watch.add(step, loss)
+        self._queue: collections.deque[_Queued] = collections.deque()
+        self._input_failure: BaseException | None = None
 
-    def __post_init__(self) -> None:
-        self.interruptions = Interruptions(self.job.mesh, self.config.checkpoint_minutes, self.config.hang_minutes)
-        self._unread: collections.deque[_Queued] = collections.deque()
+    def _restore_or_initialize(self) -> tuple[int, State]:
+        job = self.job
+        restored = self.checkpoints.restore(state.shapes(job.shapes, job.mesh, job.frozen))
+        if restored is None and hosts.first(self.workdir.model.exists):  # Training again would overwrite what is left.
+            raise UserError(
+                f"The run in {self.workdir.path} has finished, but some of what it wrote is gone, and so are the "
+                "checkpoints that could give it again. Put the files back, or train again in another --workdir."
+            )
+        if restored is None:
+            return 0, state.initial(job.initial_params(), job.mesh, job.frozen, job.constants)
+        step, found = restored
+        log.info("Resuming from step %d.", step)
+        return step, found._replace(constants=state.put(job.constants, job.mesh))
 
-    def run_phase(self, number: int, phase: Stage) -> None:
-        config, work = self.config, phase.begin(self.step)
+    def run_stage(self, index: int) -> None:
+        stage = self.job.stages[index]
+        work = stage.begin(self.step)
         if self.step == 0 and self.job.evaluate_at_start:
-            self._evaluate(work, number)
-        progress = Progress(self.job.model, self.peak_flops, self.job.phases[-1].stop)
-        begun = self.step
+            self._evaluate(work, index + 1)
+        running = _Running(
+            index=index,
+            start=self.job.stages[index - 1].stop if index else 0,
+            resumed_at=self.step,
+            stop=stage.stop,
+            work=work,
+            progress=Progress(self.job.passes, self.peak_flops, self.job.last_step),
+        )
         with contextlib.ExitStack() as profile:
-            for batch, waited in _read_ahead(work.batches, phase.stop - self.step):
-                if config.profile_steps and self.step == begun + _PROFILE_AFTER:
-                    jax.block_until_ready(self.state)
-                    profile.enter_context(jax.profiler.trace(str(self.workdir.path / "profile")))
-                rate, requests = self.job.learning_rate(self.step), self.interruptions.request_array()
-                self.state, metrics = work.step(self.state, batch, Controls.of(self.step, rate, config.seed, requests))
-                self.step += 1
-                metrics.values.copy_to_host_async()
-                self._unread.append(_Queued(self.step, metrics, waited))
-                for queued in self._unread:
-                    queued.ended = queued.ended or time.monotonic() * queued.metrics.values.is_ready()
+            # A request to stop takes `STEPS_AHEAD` more steps to reach all hosts, and those steps need batches.
+            for fetched in prefetch.read_ahead(work.batches, stage.stop - self.step, notice=STEPS_AHEAD + 1):
+                if fetched.failure:
+                    self._input_failure = fetched.failure
+                    self.interruptions.ask_to_stop()
+                self._switch_profiler(profile, self.step - running.resumed_at)
+                self._queue_step(work, fetched)
+                self._evaluate_and_save_if_due(running)
 
-                request = self._read(number, begun, progress, leave=STEPS_AHEAD)
-                if hosts.count() == 1:  # There is nobody to agree with.
-                    request = self.interruptions.request()
-                evaluate = self.step == phase.stop or _due(self.step, config.eval_every)
-                save = self.step == phase.stop or _due(self.step, config.checkpoint_every) or request
-                if self.step == begun + _PROFILE_AFTER + config.profile_steps and config.profile_steps:
-                    jax.block_until_ready(self.state)
-                    profile.close()
-                if evaluate or save or self.step == begun + 1:
-                    request = max(request, self._read(number, begun, progress, leave=0))
-                    paused = time.monotonic()
-                    if evaluate:
-                        self._evaluate(work, number)
-                    if save or request:
-                        self._save(stop=request == Request.SAVE_AND_STOP and self.step < self.job.phases[-1].stop)
-                    progress.leave_out(time.monotonic() - paused)
+    def _queue_step(self, work: Work, fetched: prefetch.Fetched) -> None:
+        rate = self.job.learning_rate(self.step)
+        controls = Controls.of(self.step, rate, self.settings.seed, self.interruptions.request_array())
+        self.state, metrics = work.step(self.state, fetched.batch, controls)
+        self.step += 1
+        metrics.values.copy_to_host_async()
+        self._queue.append(_Queued(self.step, metrics, fetched.waited))
+        for queued in self._queue:
+            if queued.ended is None and queued.metrics.values.is_ready():
+                queued.ended = time.monotonic()
 
-    def _read(self, number: int, begun: int, progress: Progress, leave: int) -> Request:
+    def _evaluate_and_save_if_due(self, running: _Running) -> None:
+        request = self._read_metrics(running, leave=STEPS_AHEAD)
+        if hosts.count() == 1:  # There is nobody to agree with.
+            request = self.interruptions.request()
+        stage_is_over = self.step == running.stop
+        evaluation_is_due = stage_is_over or _is_multiple(self.step, self.settings.eval_every)
+        save_is_due = stage_is_over or _is_multiple(self.step, self.settings.checkpoint_every)
+        is_first_step = self.step == running.resumed_at + 1
+        if not (evaluation_is_due or save_is_due or request or is_first_step):
+            return
+
+        request = max(request, self._read_metrics(running, leave=0))
+        paused = time.monotonic()
+        if evaluation_is_due:
+            self._evaluate(running.work, running.number)
+        if save_is_due or request:
+            self._save(stop=request == Request.SAVE_AND_STOP)
+        running.progress.leave_out(time.monotonic() - paused)
+
+    def _read_metrics(self, running: _Running, leave: int) -> Request:
         """Reads and logs all but the newest `leave` steps. Returns the most urgent request among them."""
-        phases, request = self.job.phases, Request.NONE
-        start, phase = phases[number - 2].stop if number > 1 else 0, phases[number - 1]
-        while len(self._unread) > leave:
-            queued = self._unread.popleft()
+        request = Request.NONE
+        while len(self._queue) > leave:
+            queued = self._queue.popleft()
             metrics = queued.metrics.read() | {"learning_rate": self.job.learning_rate(queued.step - 1)}
-            step, ended = queued.step, queued.ended or time.monotonic()
-            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                self._diverged(f"The loss is {metrics['loss']} and its gradient {metrics['grad_norm']} at step {step}")
+            self._check_loss(queued.step, metrics["loss"], metrics["grad_norm"])
             request = max(request, Request(int(metrics["request"])))
             self.interruptions.moved()
-            progress.add(metrics, queued.input_wait)
-            logged = step in (start + 1, phase.stop) or _due(step, self.config.log_every)
-            if logged or step == begun + 1:
-                stops = [step, *(later.stop for later in phases[number - 1 :])]
-                cost = sum(
-                    (b - a) * later.cost for a, b, later in zip(stops, stops[1:], phases[number - 1 :], strict=False)
-                )
-                values = progress.line(step, metrics, ended, None if step == begun + 1 else cost / phase.cost)
-                if logged:
-                    self.metrics_log.write("train", step, number, values)
+            self._log(running, queued, metrics)
         return request
 
-    def _evaluate(self, work: Work, number: int) -> None:
-        for split, values in work.evaluate(all_params(self.state)).items():
+    def _log(self, running: _Running, queued: _Queued, metrics: dict[str, float]) -> None:
+        step = queued.step
+        running.progress.add(metrics, queued.input_wait)
+        is_recorded = step in (running.start + 1, running.stop) or _is_multiple(step, self.settings.log_every)
+        is_first = step == running.resumed_at + 1
+        if is_recorded or is_first:
+            steps_left = None if is_first else self._steps_left(running.index, step)
+            values = running.progress.line(step, metrics, queued.ended or time.monotonic(), steps_left)
+            if is_recorded:
+                self.metrics_log.write("train", step, running.number, values)
+
+    def _steps_left(self, index: int, done: int) -> float:
+        """In steps that cost as much as those of the stage at `index`."""
+        cost = 0.0
+        for stage in self.job.stages[index:]:
+            cost += (stage.stop - done) * stage.cost
+            done = stage.stop
+        return cost / self.job.stages[index].cost
+
+    def _switch_profiler(self, profile: contextlib.ExitStack, steps_done: int) -> None:
+        if not self.settings.profile_steps:
+            return
+        if steps_done == _PROFILE_AFTER:
+            jax.block_until_ready(self.state)
+            profile.enter_context(jax.profiler.trace(str(self.workdir.path / "profile")))
+        elif steps_done == _PROFILE_AFTER + self.settings.profile_steps:
+            jax.block_until_ready(self.state)
+            profile.close()
+
+    def _evaluate(self, work: Work, stage_number: int) -> None:
+        for split, values in work.evaluate(self.state.params | self.state.constants).items():
             if not math.isfinite(values.get("loss", 0)):
-                self._diverged(f"The {split} loss is {values['loss']} at step {self.step}")
-            log.info("%s at step %d: %s", split, self.step, "  ".join(f"{k} {v:.4f}" for k, v in values.items()))
-            self.metrics_log.write(split, self.step, number, values)
+                self._diverged(f"The {split} loss is non-finite ({values['loss']}) at step {self.step}")
+            listed = "  ".join(f"{name} {value:.4f}" for name, value in values.items())
+            log.info("%s at step %d: %s", split, self.step, listed)
+            self.metrics_log.write(split, self.step, stage_number, values)
         self.interruptions.moved()
 
     def _save(self, stop: bool) -> None:
         self.metrics_log.flush()
         if not self.checkpoints.save(self.step, self.state):
-            self._diverged(f"The weights are not finite after step {self.step}")
+            self._diverged(f"The weights are non-finite after step {self.step}")
         self.interruptions.saved()
-        if stop:
-            self.checkpoints.wait()
+        is_finished = self.step == self.job.last_step
+        if not (stop or is_finished):
+            return
+        if self.watch.last_sound_step == self.step:  # No later step will vouch for these weights.
+            self.checkpoints.trusted_step = self.step
+        else:
+            log.warning("The loss has been far above its first value since step %d.", self.watch.last_sound_step + 1)
+        self.checkpoints.finish(self.step, self.state)
+        if not is_finished:
+            hosts.each(self._raise_input_failure)
             raise Retry(f"Stopped on a signal, with step {self.step} saved.", agreed=True)
 
+    def _raise_input_failure(self) -> None:
+        if self._input_failure:
+            log.warning("The input has failed, so step %d was saved.", self.step)
+            raise self._input_failure
+
+    def _check_loss(self, step: int, loss: float, grad_norm: float) -> None:
+        if not math.isfinite(loss + grad_norm):
+            self._diverged(f"Step {step} has non-finite values: a loss of {loss} and a gradient of {grad_norm}")
+        self.watch.add(step, loss)
+        self.checkpoints.trusted_step = self.watch.trusted_step
+        if self.watch.has_blown_up:
+            self._diverged(f"The run has blown up: the loss is {loss:,.1f} at step {step}")
+
     def _diverged(self, what: str) -> NoReturn:
-        self.checkpoints.wait()
-        kept = self.checkpoints.latest_step
-        good = f"The last good checkpoint, of step {kept}, is kept" if kept else "No checkpoint had been saved"
-        raise UserError(
-            f"{what}, so training stopped on a non-finite value. {good}. Try a lower learning_rate in a new workdir; "
-            "--config.init can name this one."
-        )
+        self.checkpoints.trusted_step = self.watch.trusted_step
+        kept = self.checkpoints.set_aside_untrusted()
+        if kept is None:
+            advice = "No checkpoint is from before that. Try a lower learning_rate in a new workdir."
+        else:
+            advice = (
+                f"The last good checkpoint, of step {kept}, is kept. Try a lower learning_rate in a new workdir; "
+                "--config.init can name this one."
+            )
+        raise UserError(f"{what}, so training stopped. {advice}")
 
 
-def _due(step: int, every: int) -> bool:
+def _is_multiple(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _read_ahead(batches: Iterable[Batch], count: int) -> Iterator[tuple[Batch, float]]:
-    """Yields `count` batches, each with the seconds spent waiting for it, while a thread fetches the next ones."""
-    source = iter(batches)
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        coming = collections.deque(thread.submit(next, source) for _ in range(min(count, STEPS_AHEAD + 1)))
-        for index in range(count):
-            asked = time.monotonic()
-            batch = coming.popleft().result()
-            if index + len(coming) + 1 < count:
-                coming.append(thread.submit(next, source))
-            yield batch, time.monotonic() - asked

@@ -5,61 +5,110 @@ The byte counts of activations are fitted to the TPU compiler's own figures for 
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.pretraining.recipe import Phase
 from bertjax.training import sharding
+from bertjax.training.passes import Pass
 
 HEADROOM = 0.8  # The share of a device's memory that an automatic choice may plan on.
 
+_FLOAT32 = 4  # Bytes.
+_QUERY_BLOCK = 1024  # Plain attention holds the probabilities of at most this many queries at a time.
 
-def parameter_counts(model: ModelConfig, mesh: Mapping[str, int], stored: bool) -> tuple[float, float]:
-    """Parameters on one device: those in the layers' kernels, and the rest."""
-    counts = [0.0, 0.0]
+
+class BatchShape(NamedTuple):
+    rows: int  # Of the global batch.
+    length: int
+    predictions: int = 0  # Positions in a row at which the vocabulary is scored.
+
+
+class ParameterCounts(NamedTuple):
+    kernels: float  # In the layers' matrices, which are cast to the working precision.
+    others: float
+
+    @property
+    def total(self) -> float:
+        return self.kernels + self.others
+
+    def working_bytes(self, execution: Execution) -> float:
+        return self.kernels * _working_size(execution) + self.others * _FLOAT32
+
+
+def parameter_counts(model: ModelConfig, mesh: Mapping[str, int], stored: bool) -> ParameterCounts:
+    """Parameters on one device, as they are `stored` or else as the model reads them."""
+    kernels = others = 0.0
     for name, shape in _shapes(model).items():
         spec = sharding.parameter_spec(name, shape, mesh, stored)
-        used = [axis for part in spec if part for axis in ([part] if isinstance(part, str) else part)]
-        counts[len(shape) != 3] += math.prod(shape) / math.prod(mesh[axis] for axis in used)
-    return counts[0], counts[1]
-
-
-def estimate(phase: Phase, execution: Execution, mesh: Mapping[str, int], accumulation: int) -> float:
-    """Bytes on one device."""
-    shape = (phase.batch_size, phase.rows.length, phase.rows.shapes()["masked_ids"][0])
-    return step_bytes(phase.model, shape, execution, mesh, accumulation)
+        split_over = [axis for part in spec if part for axis in ([part] if isinstance(part, str) else part)]
+        count = math.prod(shape) / math.prod(mesh[axis] for axis in split_over)
+        if len(shape) == 3:
+            kernels += count
+        else:
+            others += count
+    return ParameterCounts(kernels, others)
 
 
 def step_bytes(
-    model: ModelConfig, shape: tuple[int, int, int], execution: Execution, mesh: Mapping[str, int], accumulation: int
+    passes: Sequence[Pass], batch: BatchShape, execution: Execution, mesh: Mapping[str, int], accumulation: int
 ) -> float:
-    """`estimate` for a global batch of (rows, length, masked predictions in a row)."""
-    (batch_rows, length, predictions), split = shape, mesh["model"]
-    width = 2 if execution.dtype == "bfloat16" else 4
-    stored = parameter_counts(model, mesh, stored=True)
-    kernels, others = parameter_counts(model, mesh, stored=False)
-    # The state and any accumulated gradient; the kernels' gradients, split as they are made; the working copy.
-    weights = (12 + 4 * (accumulation > 1)) * sum(stored) + width * stored[0] + width * kernels + 4 * others
-
-    rows = batch_rows / sharding.replicas(mesh) / accumulation
-    hidden, inner = model.hidden_size, model.intermediate_size * (1 + model.gated) / split
-    # Bytes a token: what `layers.costly` marks, what else a layer holds while it runs, and its attention weights.
-    marked = width * (4 * hidden / split + inner) + hidden * (12 + width if model.pre_norm else 3 * width)
-    passing = width * (4 * hidden + 2 * inner)
-    scores = model.num_attention_heads / split * min(length, 1024) * (4 + width)
-    kept = 4 * hidden if execution.remat else marked if execution.scan else marked + passing + scores
-    logits = predictions * model.padded_vocab_size / split * (4 + width)
-    return weights + rows * (length * model.num_hidden_layers * kept + max(length * (passing + scores), logits))
+    """Bytes on one device."""
+    rows = batch.rows / sharding.replicas(mesh) / accumulation
+    weights = sum(_weight_bytes(one, execution, mesh, accumulation) for one in passes)
+    return weights + rows * sum(_row_bytes(one, batch, execution, mesh["model"]) for one in passes)
 
 
-def accumulation(phase: Phase, execution: Execution, mesh: Mapping[str, int], requested: int, limit: float) -> int:
-    """Checks that the batch splits. For a request of 0, returns the fewest micro-batches that fit in `limit` bytes."""
-    name = "batch_size" if phase.number == 1 else f"Phase {phase.number}'s batch_size"
-    sharding.check_batch(phase.batch_size, mesh, requested or 1, name)
-    rows = phase.batch_size // sharding.replicas(mesh)
-    choices = [requested] if requested else [parts for parts in range(1, rows + 1) if rows % parts == 0]
-    return next((n for n in choices if estimate(phase, execution, mesh, n) <= HEADROOM * limit), choices[-1])
+def fewest_micro_batches(
+    passes: Sequence[Pass], batch: BatchShape, execution: Execution, mesh: Mapping[str, int], device_bytes: float
+) -> int:
+    """The least accumulation that divides the batch and is expected to fit; or, if none fits, a row at a time."""
+    rows = batch.rows // sharding.replicas(mesh)
+    for count in range(1, rows):
+        if rows % count == 0 and step_bytes(passes, batch, execution, mesh, count) <= HEADROOM * device_bytes:
+            return count
+    return rows
+
+
+def _weight_bytes(one: Pass, execution: Execution, mesh: Mapping[str, int], accumulation: int) -> float:
+    stored = parameter_counts(one.model, mesh, stored=True)
+    working_copy = parameter_counts(one.model, mesh, stored=False).working_bytes(execution)
+    if not one.backward:
+        return _FLOAT32 * stored.total + working_copy
+    copies = 4 if accumulation > 1 else 3  # The weights, two moments, and any accumulated gradient.
+    kernel_gradients = _working_size(execution) * stored.kernels  # Split over the devices as they are made.
+    return copies * _FLOAT32 * stored.total + kernel_gradients + working_copy
+
+
+def _row_bytes(one: Pass, batch: BatchShape, execution: Execution, model_shards: int) -> float:
+    """The activations of one row."""
+    model, size = one.model, _working_size(execution)
+    hidden = model.hidden_size
+    inner = model.intermediate_size * (2 if model.gated else 1) / model_shards
+
+    # Bytes for one token in one layer: what a scanned layer stores for the backward pass, and what else it holds
+    # while it runs.
+    residuals = hidden * (3 * _FLOAT32 + size if model.pre_norm else 3 * size)
+    saved = size * (4 * hidden / model_shards + inner) + residuals
+    probabilities = model.num_attention_heads / model_shards * min(batch.length, _QUERY_BLOCK) * (_FLOAT32 + size)
+    temporary = size * (4 * hidden + 2 * inner) + probabilities
+
+    if not one.backward:
+        kept = 0.0
+    elif execution.remat:
+        kept = _FLOAT32 * hidden
+    elif execution.scan:
+        kept = saved
+    else:
+        kept = saved + temporary
+    predictions = batch.predictions if one.scores_vocabulary else 0
+    logits = predictions * model.padded_vocab_size / model_shards * (_FLOAT32 + size)
+    return batch.length * model.num_hidden_layers * kept + max(batch.length * temporary, logits)
+
+
+def _working_size(execution: Execution) -> int:
+    return 2 if execution.dtype == "bfloat16" else _FLOAT32
 
 
 @functools.cache

@@ -3,26 +3,41 @@
 import bisect
 import concurrent.futures
 import json
+import logging
 import os
 import pathlib
 import tempfile
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
+from bertjax.errors import Outage
 from bertjax.system import files, hosts
+
+METRICS, STARTS, TENSORBOARD = "metrics.jsonl", "starts.jsonl", "tensorboard"
 
 _UPLOAD_SECONDS = 60
 
+log = logging.getLogger(__name__)
+
+
+class _Line(NamedTuple):
+    text: str
+    where: str
+
+    def parse(self) -> dict[str, Any]:
+        return files.parse_json(self.text, self.where)
+
 
 def read(file: files.Path) -> list[dict[str, Any]]:
-    return [files.parse_json(line, where) for line, where in _lines(file)]
+    return [line.parse() for line in _lines(file)]
 
 
-def _lines(file: files.Path) -> list[tuple[str, str]]:
-    """The whole lines, and where each is. A trainer that was killed, or is still writing, may leave half a line."""
-    lines, name = file.read_text().split("\n")[:-1] if file.exists() else [], str(file)
-    return [(line, f"{name}, line {number},") for number, line in enumerate(lines, 1) if line.strip()]
+def _lines(file: files.Path) -> list[_Line]:
+    """The whole lines. A trainer that was killed, or is still writing, may leave half of one."""
+    texts = file.read_text().split("\n")[:-1] if file.exists() else []
+    name = str(file)
+    return [_Line(text, f"{name}, line {number},") for number, text in enumerate(texts, 1) if text.strip()]
 
 
 class MetricsLog:
@@ -31,57 +46,75 @@ class MetricsLog:
     An object store cannot append, so there the files grow locally and are uploaded in the background.
     """
 
+    _file: BinaryIO
+    _uploaded: float  # When the last upload began.
+
     def __init__(self, workdir: files.Path, step: int):
-        self._workdir, self._active = workdir, hosts.index() == 0
-        if not self._active:
-            return
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        self._workdir = workdir
+        self._active = hosts.index() == 0
+        hosts.first(lambda: self._open(step))
 
-        self._staging = tempfile.TemporaryDirectory() if files.is_remote(workdir) else None
-        self._local = pathlib.Path(self._staging.name if self._staging else os.fspath(workdir))
-        self._uploader, self._uploaded = concurrent.futures.ThreadPoolExecutor(1), time.monotonic()
-        lines = _lines(workdir / "metrics.jsonl") if step else []
-        kept = bisect.bisect(lines, step, key=lambda line: files.parse_json(*line)["step"])
-        files.write_text(self._local / "metrics.jsonl", "".join(line + "\n" for line, _ in lines[:kept]))
-        starts = [*read(workdir / "starts.jsonl"), {"step": step, "time": round(time.time())}]
-        files.write_text(workdir / "starts.jsonl", "".join(json.dumps(row) + "\n" for row in starts))
-
-        if not step:
-            (workdir / "tensorboard").rmtree(missing_ok=True)
-        (self._local / "tensorboard").mkdir(exist_ok=True)
-        # Unlike SummaryWriter, this has no queue, so what it has flushed is on disk.
-        self._tensorboard = EventsWriter(str(self._local / "tensorboard/events"), f".{len(starts):04}")
-        if step:  # TensorBoard then drops what earlier files hold from that step on.
-            restart = SessionLog(status=SessionLog.START)
-            self._tensorboard.write_event(Event(wall_time=time.time(), step=step + 1, session_log=restart))
-        self._lines = (self._local / "metrics.jsonl").open("a", buffering=1)
+    def earlier_losses(self) -> list[tuple[int, float]]:
+        """(step, loss) of the run's first training line, and of the last hundred lines before this attempt."""
+        first = next((row for row in map(_Line.parse, self._earlier) if row["split"] == "train"), None)
+        rows = [first, *map(_Line.parse, self._earlier[-100:])] if first else []
+        return [(row["step"], row["loss"]) for row in rows if row["split"] == "train"]
 
     def write(self, split: str, step: int, phase: int, values: Mapping[str, float]) -> None:
         if not self._active:
             return
-        row = {"split": split, "step": step, "phase": phase, **values}
-        self._lines.write(json.dumps(row) + "\n")
-        self._plot(row)
+        with files.naming(self._local / METRICS):
+            row = {"split": split, "step": step, "phase": phase, **values}
+            self._file.write(json.dumps(row).encode() + b"\n")
+            self._plot(row)
         if self._staging and time.monotonic() - self._uploaded > _UPLOAD_SECONDS:
             self._uploaded = time.monotonic()
             self._uploader.submit(self._upload)
 
     def flush(self) -> None:
-        """Makes the lines so far durable. A checkpoint must not get ahead of its metrics."""
+        """Makes the lines so far durable, so that a checkpoint does not get ahead of its metrics."""
         if self._active:
-            os.fsync(self._lines.fileno())
+            os.fsync(self._file.fileno())
             if self._staging:
                 self._uploader.submit(self._upload).result()
 
     def close(self) -> None:
         if self._active:
-            self._tensorboard.close()
+            with files.naming(self._local / TENSORBOARD):
+                self._tensorboard.close()
             self.flush()
-            self._lines.close()
+            self._file.close()
             self._uploader.shutdown()
             if self._staging:
                 self._staging.cleanup()
+
+    def _open(self, step: int) -> None:
+        workdir = self._workdir
+        self._staging = tempfile.TemporaryDirectory() if files.is_remote(workdir) else None
+        self._local = pathlib.Path(self._staging.name if self._staging else os.fspath(workdir))
+        self._uploader = concurrent.futures.ThreadPoolExecutor(1)
+        self._uploaded = time.monotonic()
+
+        lines = _lines(workdir / METRICS) if step else []
+        self._earlier = lines[: bisect.bisect(lines, step, key=lambda line: line.parse()["step"])]
+        files.write_text(self._local / METRICS, "".join(line.text + "\n" for line in self._earlier))
+        starts = [*read(workdir / STARTS), {"step": step, "time": round(time.time())}]
+        files.write_text(workdir / STARTS, "".join(json.dumps(row) + "\n" for row in starts))
+        self._open_tensorboard(step, attempt=len(starts))
+        self._file = (self._local / METRICS).open("ab", buffering=0)
+
+    def _open_tensorboard(self, step: int, attempt: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+        if not step:
+            (self._workdir / TENSORBOARD).rmtree(missing_ok=True)
+        (self._local / TENSORBOARD).mkdir(exist_ok=True)
+        # Unlike SummaryWriter, this has no queue, so what it has flushed is on disk.
+        self._tensorboard = EventsWriter(str(self._local / TENSORBOARD / "events"), f".{attempt:04}")
+        if step:  # TensorBoard then drops what earlier files hold from that step on.
+            restart = SessionLog(status=SessionLog.START)
+            self._tensorboard.write_event(Event(wall_time=time.time(), step=step + 1, session_log=restart))
 
     def _plot(self, row: Mapping[str, Any]) -> None:
         from tensorboardX.proto.event_pb2 import Event
@@ -93,5 +126,8 @@ class MetricsLog:
         self._tensorboard.flush()
 
     def _upload(self) -> None:
-        for file in (self._local / "metrics.jsonl", *self._local.glob("tensorboard/*")):
-            files.write_bytes(self._workdir / str(file.relative_to(self._local)), file.read_bytes())
+        try:
+            for file in (self._local / METRICS, *self._local.glob(f"{TENSORBOARD}/*")):
+                files.write_bytes(self._workdir / str(file.relative_to(self._local)), file.read_bytes())
+        except (OSError, Outage) as error:  # The next upload holds these lines too, and a checkpoint matters more.
+            log.warning("The metrics were not uploaded: %s", error)

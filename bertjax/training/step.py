@@ -1,6 +1,6 @@
 """One training step, as a pure function of the state, a batch and a few numbers from the host."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,21 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from bertjax.errors import UserError
 from bertjax.model import axes, dropout
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.training import sharding
+from bertjax.training.loss import Loss, RowKeys, Sum, Sums
 from bertjax.training.optimizer import Optimizer
+from bertjax.training.passes import Workload
+from bertjax.training.state import State
 
-State = dict[str, Any]  # {"params": ..., "moments": ...}, and "frozen" for parameters that do not train.
-Sums = dict[str, tuple[jax.Array, jax.Array]]
-
-# (params, batch, dropout keys or None) -> {name: (sum, count)}. A count may depend on the batch alone.
-# Training minimises the sum of the means whose names end in "loss"; the other entries are only reported.
-Loss = Callable[[Params, Batch, jax.Array | None], Sums]
-
-# Large products go to cuBLAS anyway, and searching for Triton's alternatives slows compilation.
+# Large matmuls go to cuBLAS anyway, and searching for Triton's alternatives slows compilation.
 _COMPILER_OPTIONS = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
+# Folded into a row's key for sampling. Dropout folds in only the numbers of layers, so the two never meet.
+_SAMPLING = 2**31 - 1
 
 
 class Controls(NamedTuple):
@@ -31,7 +30,7 @@ class Controls(NamedTuple):
     step: Any  # Updates done so far.
     learning_rate: Any
     seed: Any
-    requests: Any  # int32 [devices]; every host learns the largest through the step's metrics.
+    requests: Any  # int32 [devices]: each host's wish to save or stop. All learn the largest from the step's metrics.
 
     @classmethod
     def of(cls, step: int, learning_rate: float, seed: int, requests: Any = None) -> "Controls":
@@ -44,7 +43,13 @@ class Metrics:
     """Named scalars in one array, so that a step's metrics reach the host in one transfer."""
 
     def __init__(self, names: tuple[str, ...], values: Any):
-        self.names, self.values = names, values
+        self.names = names
+        self.values = values
+
+    @classmethod
+    def of(cls, scalars: dict[str, Any]) -> "Metrics":
+        values = jnp.stack([jnp.asarray(value, jnp.float32) for value in scalars.values()])
+        return cls(tuple(scalars), axes.constrain(values))
 
     def read(self) -> dict[str, float]:
         return dict(zip(self.names, np.asarray(self.values).tolist(), strict=True))
@@ -60,112 +65,106 @@ class Metrics:
 Step = Callable[[State, Batch, Controls], tuple[State, Metrics]]
 
 
-def state_shapes(params: Params, mesh: Mesh, frozen: tuple[str, ...] = ()) -> State:
-    """The training state for parameters or their shapes, as `ShapeDtypeStruct`s with shardings.
-
-    `frozen` names top-level parts of the model, such as "encoder", that get no gradient and no decay.
-    """
-    state = _arrange(params, frozen, lambda leaf: leaf)
-    shardings = sharding.tree_shardings(state, mesh)
-    return jax.tree.map(lambda leaf, to: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=to), state, shardings)
-
-
-def new_state(params: Params, mesh: Mesh, frozen: tuple[str, ...] = ()) -> State:
-    """The state at step 0 on the devices, from NumPy parameters."""
-    state = _arrange(params, frozen, lambda leaf: np.broadcast_to(np.float32(0), leaf.shape))
-    return sharding.put_whole(state, sharding.tree_shardings(state, mesh))
-
-
-def all_params(state: State) -> Params:
-    return state["params"] | state["frozen"]
-
-
-def means(sums: Mapping[str, Any]) -> dict[str, Any]:
-    """Each entry's mean, and their total `loss`."""
-    result = {name: total / (count + (count == 0)) for name, (total, count) in sums.items()}
-    return result | {"loss": sum(value for name, value in result.items() if name.endswith("loss"))}
-
-
 def make_step(loss: Loss, optimizer: Optimizer, mesh: Mesh, dtype: str = "float32", accumulation: int = 1) -> Any:
     """A jitted `Step` that donates its state. Call it under `jax.set_mesh(mesh)`."""
+    if loss.couples_rows and accumulation > 1:
+        raise UserError(f"accumulation={accumulation} would change a loss that compares a batch's rows. Set it to 1.")
 
     def train_step(state: State, batch: Batch, controls: Controls) -> tuple[State, Metrics]:
-        rows = batch["input_ids"].shape[0]
-        keys = axes.constrain(dropout.row_keys(controls.seed, controls.step, rows), "batch")
-        params, frozen = working_copy(state["params"], mesh, dtype), working_copy(state["frozen"], mesh, dtype)
-        stored = sharding.tree_shardings(params, mesh)
-
-        def gradients(batch: Batch, keys: jax.Array, counts: dict[str, jax.Array] | None) -> tuple[Params, Sums]:
-            def objective(params: Params) -> tuple[jax.Array, Sums]:
-                sums = loss(params | frozen, batch, keys)
-                shares = sums if counts is None else {name: (sums[name][0], counts[name]) for name in sums}
-                return means(shares)["loss"], sums
-
-            grads, sums = jax.grad(objective, has_aux=True)(params)
-            # Summed across devices in the working precision, then widened.
-            grads = jax.lax.with_sharding_constraint(grads, stored)
-            return jax.tree.map(lambda grad: grad.astype(jnp.float32), grads), sums
-
+        keys = row_keys(controls.seed, controls.step, rows=batch["input_ids"].shape[0])
+        trained = working_copy(state.trained, mesh, dtype)
+        fixed = working_copy(state.frozen | state.constants, mesh, dtype)
         if accumulation == 1:
-            grads, sums = gradients(batch, keys, None)
+            grads, sums = _gradients(loss, mesh, trained, fixed, batch, keys)
         else:
-            # Only the counts of this call are used, so the compiler removes its forward pass.
-            whole = loss(params | frozen, batch, None)
-            counts = {name: count for name, (_, count) in whole.items()}
+            grads, sums = _accumulated_gradients(loss, mesh, trained, fixed, batch, keys, accumulation)
 
-            def accumulate(totals: Any, micro: Any) -> tuple[Any, None]:
-                return jax.tree.map(jnp.add, totals, gradients(micro[0], micro[1], counts)), None
-
-            zeros = jax.tree.map(jnp.zeros_like, (state["params"], whole))
-            micro_batches = jax.tree.map(lambda array: _split(array, accumulation), (batch, keys))
-            (grads, sums), _ = jax.lax.scan(accumulate, zeros, micro_batches)
-
-        params, moments, norm = optimizer.update(
-            state["params"], grads, state["moments"], controls.step, controls.learning_rate
+        updated, moments, grad_norm = optimizer.update(
+            state.trained, grads, state.moments, controls.step, controls.learning_rate
         )
-        state = state | {"params": params, "moments": moments}
-        metrics = means(sums) | _work_done(batch) | {"grad_norm": norm, "request": controls.requests.max()}
-        values = axes.constrain(jnp.stack([jnp.asarray(value, jnp.float32) for value in metrics.values()]))
-        return jax.lax.with_sharding_constraint(state, sharding.tree_shardings(state, mesh)), Metrics(
-            tuple(metrics), values
-        )
+        state = state._replace(trained=updated, moments=moments)
+        state = jax.lax.with_sharding_constraint(state, sharding.tree_shardings(state, mesh))
 
-    return jax.jit(train_step, donate_argnums=0, compiler_options=_COMPILER_OPTIONS.get(mesh.devices.flat[0].platform))
+        scalars = loss.metrics(sums) | _workload(batch)._asdict()
+        return state, Metrics.of(scalars | {"grad_norm": grad_norm, "request": controls.requests.max()})
+
+    platform = mesh.devices.flat[0].platform
+    return jax.jit(train_step, donate_argnums=0, compiler_options=_COMPILER_OPTIONS.get(platform))
+
+
+def row_keys(seed: Any, step: Any, rows: int) -> RowKeys:
+    keys = axes.constrain(dropout.row_keys(seed, step, rows), "batch")
+    return RowKeys(dropout=keys, sampling=dropout.fold(keys, _SAMPLING))
 
 
 def working_copy(params: Params, mesh: Mesh, dtype: str) -> Params:
     """Parameters as the model reads them: the layers' kernels cast once, then gathered over the data axis."""
 
     def cast(path: Any, leaf: jax.Array) -> jax.Array:
-        return leaf.astype(dtype) if leaf.ndim == 3 and path[-1].key == "kernel" else leaf
+        is_layer_kernel = leaf.ndim == 3 and path[-1].key == "kernel"
+        return leaf.astype(dtype) if is_layer_kernel else leaf
 
     def gather(leaf: jax.Array, stored: Any, read: Any) -> jax.Array:
         # The encoder runs its last layer apart. Gathered apart too, the other layers need no copy to be cut out.
         apart = leaf.ndim == 3 and len(leaf) > 1 and stored != read
-        parts = [leaf[:-1], leaf[-1:]] if apart else [leaf]
-        parts = jax.lax.with_sharding_constraint(jax.lax.with_sharding_constraint(parts, stored), read)
-        return jnp.concatenate(parts) if apart else parts[0]
+        pieces = [leaf[:-1], leaf[-1:]] if apart else [leaf]
+        pieces = jax.lax.with_sharding_constraint(pieces, stored)
+        pieces = jax.lax.with_sharding_constraint(pieces, read)
+        return jnp.concatenate(pieces)
 
-    layouts = (sharding.tree_shardings(params, mesh, stored) for stored in (True, False))
-    return jax.tree.map(gather, jax.tree.map_with_path(cast, params), *layouts)
-
-
-def _arrange(params: Params, frozen: tuple[str, ...], zeros: Callable[[Any], Any]) -> State:
-    trained = {name: part for name, part in params.items() if name not in frozen}
-    moments = {moment: jax.tree.map(zeros, trained) for moment in ("mean", "variance")}
-    return {"params": trained, "moments": moments, "frozen": {name: params[name] for name in frozen}}
+    as_stored = sharding.tree_shardings(params, mesh, stored=True)
+    as_read = sharding.tree_shardings(params, mesh, stored=False)
+    return jax.tree.map(gather, jax.tree.map_with_path(cast, params), as_stored, as_read)
 
 
-def _split(array: jax.Array, parts: int) -> jax.Array:
-    """[parts, rows / parts, ...], dealt out in turn so that every row stays on its device."""
-    return axes.constrain(array.reshape(-1, parts, *array.shape[1:]).swapaxes(0, 1), None, "batch")
+def _gradients(
+    loss: Loss, mesh: Mesh, trained: Params, fixed: Params, batch: Batch, keys: RowKeys, whole: Sums | None = None
+) -> tuple[Params, Sums]:
+    """For a micro-batch, `whole` has the counts of the whole batch, so that the micro-batches' gradients add up."""
+
+    def minimised(trained: Params) -> tuple[jax.Array, Sums]:
+        sums = loss.sums(trained | fixed, batch, keys)
+        counted = sums if whole is None else whole
+        shares = {name: Sum(sums[name].total, counted[name].count) for name in sums}
+        return loss.metrics(shares)["loss"], sums
+
+    grads, sums = jax.grad(minimised, has_aux=True)(trained)
+    # Summed across devices in the working precision, then widened.
+    grads = jax.lax.with_sharding_constraint(grads, sharding.tree_shardings(trained, mesh))
+    return jax.tree.map(lambda grad: grad.astype(jnp.float32), grads), sums
 
 
-def _work_done(batch: Batch) -> dict[str, jax.Array]:
-    """What `ModelConfig.training_flops` needs. The odd numbers below 2n sum to n squared."""
-    real = batch["example_ids"] > 0
-    return {
-        "tokens": real.sum(dtype=jnp.float32),
-        "token_pairs": jnp.where(real, 2.0 * batch["position_ids"] + 1, 0).sum(),
-        "predictions": batch["masked_weights"].sum() if "masked_weights" in batch else jnp.zeros(()),
-    }
+def _accumulated_gradients(
+    loss: Loss, mesh: Mesh, trained: Params, fixed: Params, batch: Batch, keys: RowKeys, count: int
+) -> tuple[Params, Sums]:
+    # Only the counts of this call are used, so the compiler removes its forward pass.
+    whole = loss.sums(trained | fixed, batch, keys._replace(dropout=None))
+
+    def add_micro_batch(totals: tuple[Params, Sums], inputs: tuple[Batch, RowKeys]) -> tuple[Any, None]:
+        micro_batch, micro_keys = inputs
+        found = _gradients(loss, mesh, trained, fixed, micro_batch, micro_keys, whole)
+        return jax.tree.map(jnp.add, totals, found), None
+
+    no_grads = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.float32), trained)
+    no_grads = jax.lax.with_sharding_constraint(no_grads, sharding.tree_shardings(trained, mesh))
+    no_sums = jax.tree.map(jnp.zeros_like, whole)
+    micro_batches = jax.tree.map(lambda array: _split(array, count), (batch, keys))
+    totals, _ = jax.lax.scan(add_micro_batch, (no_grads, no_sums), micro_batches)
+    return totals
+
+
+def _split(array: jax.Array, count: int) -> jax.Array:
+    """[count, rows / count, ...], dealt out in turn so that every row stays on its device."""
+    dealt = array.reshape(-1, count, *array.shape[1:]).swapaxes(0, 1)
+    return axes.constrain(dealt, None, "batch")
+
+
+def _workload(batch: Batch) -> Workload:
+    is_real = batch["example_ids"] > 0
+    odd_numbers = jnp.where(is_real, 2.0 * batch["position_ids"] + 1, 0)  # The first n of them sum to n squared.
+    counts: Any = (
+        is_real.sum(dtype=jnp.float32),
+        odd_numbers.sum(),
+        batch["masked_weights"].sum() if "masked_weights" in batch else 0.0,
+    )
+    return Workload(*counts)

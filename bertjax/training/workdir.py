@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import platform
-import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -12,17 +11,27 @@ from typing import Any
 
 import jax
 
+from bertjax.data.corpus import own_folders
 from bertjax.errors import UserError
+from bertjax.model.config import ModelConfig
 from bertjax.system import files, hosts, lock
 
 FORMAT_VERSION = 1
+CONFIG = "config.json"
 
 # A resumed run may change these, as none of them alters the result beyond rounding.
-_FREE = re.compile(
-    r"mesh\..*|.*_every|.*_minutes|accumulation|remat|attention|precision|keep_checkpoints|profile_steps"
-    r"|data\.(store|parallel)|versions\..*|format_version"
+FREE_KEYS = frozenset(
+    "mesh.data mesh.fsdp mesh.model accumulation remat attention precision data.store data.parallel log_every "
+    "eval_every checkpoint_every checkpoint_minutes keep_checkpoints keep_every hang_minutes profile_steps".split()
 )
+# Keys that the first release did not store, each with the value that says what it did. A new key needs a line here.
+# A new field of `ModelConfig` does not, since its default is what earlier releases did.
+BEFORE_THE_KEY_EXISTED: dict[str, Any] = {"objective": "masked_lm"}
+
 _LIBRARIES = ("bertjax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "tensorflow")
+_MODEL_DEFAULTS = {f"model.{name}": value for name, value in dataclasses.asdict(ModelConfig()).items()}
+
+Fingerprints = Mapping[str, str | None]  # Of the files that a key names. None is not known yet.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,47 +51,66 @@ class Workdir:
     def checkpoints(self) -> files.Path:
         return self.path / "checkpoints"
 
+    @property
+    def _spare_config(self) -> files.Path:
+        """Without its config, a run's checkpoints could not be told from another's."""
+        return self.path / f".spare-{CONFIG}"
+
     def is_finished(self) -> bool:
         return hosts.first((self.model / "config.json").exists)
 
-    def check(self, config: Mapping[str, Any], fingerprints: Mapping[str, str | None]) -> None:
+    def stored_config(self) -> dict[str, Any] | None:
+        """What `record` last wrote, or None if no run has."""
+        for file in (self.path / CONFIG, self._spare_config):
+            if file.exists() and file.stat().length:
+                stored = files.read_json(file)
+                if not isinstance(stored, dict) or "fingerprints" not in stored:
+                    raise UserError(f"{self.path} holds files that are not a bertjax run's. Choose another --workdir.")
+                files.check_version(stored.get("format_version"), FORMAT_VERSION, file)
+                return stored
+        return None
+
+    def check(self, config: Mapping[str, Any], fingerprints: Fingerprints) -> None:
         """Refuses to continue another run's progress, naming what differs.
 
         `config` is plain data. A key that names files is compared by its entry in `fingerprints` instead, so that the
-        files may move; an entry of None is not known yet and is skipped. So are keys that the stored run predates.
+        files may move.
         """
         hosts.first(lambda: self._check(config, fingerprints))
 
-    def record(self, config: Mapping[str, Any], fingerprints: Mapping[str, str | None]) -> None:
-        """Checks, then writes config.json."""
+    def record(
+        self, config: Mapping[str, Any], fingerprints: Fingerprints, notes: Mapping[str, Any] | None = None
+    ) -> None:
+        """Checks, then writes config.json. `notes` are stored beside the keys, and never compared."""
         self.check(config, fingerprints)
-        extras = {"fingerprints": dict(fingerprints), "versions": _versions(), "format_version": FORMAT_VERSION}
-        hosts.first(lambda: files.write_json(self.path / "config.json", {**config, **extras}))
+        extras = {"fingerprints": dict(fingerprints), "versions": versions(), "format_version": FORMAT_VERSION}
 
-    def _check(self, config: Mapping[str, Any], fingerprints: Mapping[str, str | None]) -> None:
-        file = self.path / "config.json"
-        has_progress = self.model.exists() or (self.checkpoints.exists() and any(self.checkpoints.iterdir()))
-        if not file.exists() and not has_progress:
+        def write() -> None:
+            for file in (self._spare_config, self.path / CONFIG):
+                files.write_json(file, {**config, **(notes or {}), **extras})
+
+        hosts.first(write)
+
+    def _check(self, config: Mapping[str, Any], fingerprints: Fingerprints) -> None:
+        stored = self.stored_config()
+        has_checkpoints = self.checkpoints.exists() and any(self.checkpoints.iterdir())
+        if not (has_checkpoints or self.model.exists()):
             return
-        stored = files.read_json(file) if file.exists() else None
-        if not isinstance(stored, dict) or "fingerprints" not in stored:
+        if stored is None and self.blueprint.exists():
+            raise UserError(
+                f"{self.path / CONFIG} is gone, so it cannot be told whether this command continues the run there. "
+                "Put that file back, or start from the run's weights in another --workdir, with "
+                f"--config.init={self.path}."
+            )
+        if stored is None:
             raise UserError(f"{self.path} holds files that are not a bertjax run's. Choose another --workdir.")
-        files.check_version(stored.get("format_version"), FORMAT_VERSION, file)
-        before, now = _flatten(stored), _flatten(config)
-        differences = [
-            f"{key} was {before[key]!r} and is now {value!r}"
-            for key, value in now.items()
-            if key not in fingerprints and not _FREE.fullmatch(key) and before.get(key, value) != value
-        ] + [
-            f"{key} has other contents (it was {before.get(key)!r} and is now {now.get(key)!r})"
-            for key, value in fingerprints.items()
-            if value is not None and stored["fingerprints"].get(key, value) != value
-        ]
-        if differences and has_progress:
+        if differences := _differences(stored, config, fingerprints):
             raise UserError(
                 f"{self.path} holds a different run: {'; '.join(differences)}. Restore those settings to resume it, or "
                 "choose another --workdir (with --config.init set to this one, to start from its weights)."
             )
+        if not (self.path / CONFIG).exists() or not (self.path / CONFIG).stat().length:
+            files.write_json(self.path / CONFIG, stored)
 
 
 @contextlib.contextmanager
@@ -91,11 +119,19 @@ def claim(name: files.PathLike) -> Iterator[Workdir]:
     path = files.absolute(name)
     with contextlib.ExitStack() as stack:
         hosts.first(lambda: stack.enter_context(lock.hold(path)))
+        hosts.first(lambda: own_folders.mark(path))
         if hosts.count() > 1:
             check_shared(path, "--workdir")
-        if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-            jax.config.update("jax_compilation_cache_dir", str(path / "compilation_cache"))
+        keep_compiled_programs(path / "compilation_cache")
         yield Workdir(path)
+
+
+def keep_compiled_programs(folder: files.Path) -> None:
+    """Unless the user has named a folder for them."""
+    chosen = jax.config.jax_compilation_cache_dir or str(folder)  # type: ignore[attr-defined]
+    jax.config.update("jax_compilation_cache_dir", chosen)
+    if files.is_remote(chosen):  # On a GPU, XLA would keep files of its own there, and it cannot write to a bucket.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def check_shared(folder: files.Path, key: str) -> None:
@@ -119,17 +155,39 @@ def check_shared(folder: files.Path, key: str) -> None:
         )
 
 
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[library] = importlib.metadata.version(library)
+    return found
+
+
+def _differences(stored: Mapping[str, Any], config: Mapping[str, Any], fingerprints: Fingerprints) -> list[str]:
+    before = BEFORE_THE_KEY_EXISTED | _flatten(stored)
+    now = _flatten(config)
+    differences = []
+    for key, value in now.items():
+        if key in fingerprints or key in FREE_KEYS:
+            continue
+        if key not in before and key in _MODEL_DEFAULTS and value is None:  # Unset, so it is the starting model's.
+            continue
+        earlier = before.get(key, _MODEL_DEFAULTS.get(key))
+        if earlier != value:
+            differences.append(f"{key} was {earlier!r} and is now {value!r}")
+    for key, fingerprint in fingerprints.items():
+        if fingerprint is not None and stored["fingerprints"].get(key, "") != fingerprint:
+            differences.append(f"{key} has other contents (it was {before.get(key)!r} and is now {now.get(key)!r})")
+    return differences
+
+
 def _flatten(value: Any, key: str = "") -> dict[str, Any]:
+    """Values by dotted key. A list of sections, such as the phases, also gives its `count`."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         value = {"count": len(value), **{str(index): item for index, item in enumerate(value)}}
     if not isinstance(value, Mapping):
         return {key.lstrip("."): value}
-    return {name: leaf for part, item in value.items() for name, leaf in _flatten(item, f"{key}.{part}").items()}
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for library in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[library] = importlib.metadata.version(library)
-    return versions
+    flat: dict[str, Any] = {}
+    for name, item in value.items():
+        flat |= _flatten(item, f"{key}.{name}")
+    return flat

@@ -7,13 +7,14 @@ import pytest
 import support
 
 from bertjax import config as configs
+from bertjax.config import common
 from bertjax.interop import loader
 from bertjax.model import dropout, inspection, parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
 from bertjax.model.heads import PreTraining
 from bertjax.objectives import masked_lm
-from bertjax.training.step import means
+from bertjax.training.loss import RowKeys
 
 SMALL = ModelConfig(len(support.PIECES), 16, 2, 2, 32, initializer_range=0.2)
 MODERN = dataclasses.replace(
@@ -27,7 +28,9 @@ def new_params(config):
 
 def loss_and_gradients(config, params, batch, keys=None, execution=Execution()):  # noqa: B008
     loss = masked_lm.make_loss(config, execution)
-    return jax.jit(jax.value_and_grad(lambda params: means(loss(params, batch, keys))["loss"]))(params)
+    return jax.jit(
+        jax.value_and_grad(lambda params: loss.metrics(loss.sums(params, batch, RowKeys(keys, None)))["loss"])
+    )(params)
 
 
 def assert_close(found, expected, atol):
@@ -36,7 +39,7 @@ def assert_close(found, expected, atol):
 
 @pytest.mark.parametrize("name, count", [("base.py", 110_106_428), ("large.py", 336_226_108)])
 def test_the_papers_models_have_their_number_of_parameters(name, count):
-    model = configs.model_config(configs.stock(name))
+    model = common.model_keys(configs.stock(name)).new_model()
     assert parameters.count(parameters.pretraining_shapes(model), model) == count
 
 

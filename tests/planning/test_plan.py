@@ -6,9 +6,11 @@ import pytest
 import support
 
 from bertjax import plan
+from bertjax.config import pretraining
 from bertjax.model.config import Execution
 from bertjax.planning import compiling, slices
-from bertjax.pretraining import preparation, recipe
+from bertjax.pretraining import recipe
+from bertjax.pretraining.inputs import resolve_model
 from bertjax.system import cli
 from bertjax.training import sharding
 
@@ -67,12 +69,12 @@ def test_epochs_come_from_an_existing_store(micro, finished, capsys):
 @needs_libtpu
 def test_a_multi_host_step_moves_only_weights_and_scalars_between_chips():
     shape = {"model.hidden_size": 128, "model.num_hidden_layers": 2, "model.intermediate_size": 256, "batch_size": 512}
-    settings = support.load_config("configs/smoke.py", **shape)
-    found = recipe.from_config(settings, preparation.resolve_model(settings, None, None))
+    settings = pretraining.check(support.load_config("configs/smoke.py", **shape))
+    found = recipe.build(settings, resolve_model(settings, None, None))
     mesh = sharding.make_mesh({"data": 16, "fsdp": 1, "model": 1}, slices.describe("v5e-16").devices())
     assert len({device.process_index for device in mesh.devices.flat}) == 4
     moved = compiling.collectives(
-        compiling.lower(found.phases[0], found.optimizer, Execution.on("tpu"), mesh, 1).compile()
+        compiling.lower(found.phases[0], settings.run.optimizer, Execution.on("tpu"), mesh, 1).compile()
     )
     largest_weight = 1024 * 128 * 4  # The embedding table. An activation of the whole batch is 16 times that or more.
     # The compiler overlaps a weight's gradient with its sum by passing shards of it round a ring.

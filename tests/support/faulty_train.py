@@ -11,11 +11,11 @@ os.environ["XLA_FLAGS"] = os.environ["XLA_FLAGS"].replace("device_count=4", "dev
 
 from bertjax import train  # noqa: E402
 from bertjax.system import cli  # noqa: E402
-from bertjax.training import checkpoints, loop  # noqa: E402
+from bertjax.training import checkpoints, loop, prefetch  # noqa: E402
 
 kind, _, at = sys.argv[1].partition(":")
 supervisor = os.getpid()
-controls_of, save, read_ahead = loop.Controls.of, checkpoints.Checkpoints.save, loop._read_ahead
+controls_of, save, read_ahead = loop.Controls.of, checkpoints.Checkpoints.save, prefetch.read_ahead
 
 
 def kill():
@@ -47,18 +47,19 @@ def faulty_save(self, step, state):
     return saved
 
 
-def printing_rows(batches, count):
+def printing_rows(batches, count, notice):
     """Prints a digest of each row that this host feeds its device."""
-    for index, (batch, waited) in enumerate(read_ahead(batches, count)):
+    for index, fetched in enumerate(read_ahead(batches, count, notice)):
+        batch = fetched.batch
         shards = [batch[name].addressable_shards[0] for name in sorted(batch)]
         for row in range(len(shards[0].data)):
             digest = hashlib.sha256(b"".join(shard.data.__array__()[row].tobytes() for shard in shards)).hexdigest()
             where = f"{batch['input_ids'].shape[1]}.{index}.{(shards[0].index[0].start or 0) + row}"
             print(f"ROW {where} {digest[:12]}", file=sys.stderr)
-        yield batch, waited
+        yield fetched
 
 
 loop.Controls.of, checkpoints.Checkpoints.save = faulty_controls, faulty_save
 if kind == "print-rows":
-    loop._read_ahead = printing_rows
+    prefetch.read_ahead = printing_rows
 sys.exit(cli.run(train.main, sys.argv[2:]))

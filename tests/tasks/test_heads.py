@@ -9,6 +9,7 @@ from bertjax.model.head_config import Head
 from bertjax.model.task_heads import POSITIONS, TaskModel
 from bertjax.tasks import batches, losses
 from bertjax.tasks.base import Item, Tokens
+from bertjax.training.loss import RowKeys
 
 CONFIG = ModelConfig(20, 8, 1, 2, 8, max_position_embeddings=16, initializer_range=0.5)
 INPUTS = [Tokens(np.random.default_rng(length).integers(20, size=length), 2) for length in (5, 3, 6)]
@@ -30,11 +31,11 @@ def build(config, kind, head):
 )
 def test_packed_items_have_the_loss_that_they_have_alone(kind, head, label):
     model, params = build(CONFIG, kind, head)
-    loss, layout = jax.jit(losses.make_loss(model)), batches.Layout(16, 3)
+    loss, layout = jax.jit(losses.make_loss(model).sums), batches.Layout(16, 3)
     items = [Item((tokens,), label(len(tokens.ids))) for tokens in INPUTS]
 
     def total(packed):
-        return np.array(loss(params, batches.labelled_arrays(items, packed, 1, layout), None)["loss"])
+        return np.array(loss(params, batches.labelled_arrays(items, packed, 1, layout), RowKeys(None, None))["loss"])
 
     np.testing.assert_allclose(total([[2, 0, 1]]), sum(total([[index]]) for index in range(3)), rtol=1e-5)
 

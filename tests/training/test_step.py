@@ -10,6 +10,7 @@ from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives import masked_lm
 from bertjax.training import sharding, step
+from bertjax.training import state as train_state
 from bertjax.training.optimizer import Optimizer, Schedule
 
 MODEL = ModelConfig(len(support.PIECES), 16, 1, 4, 32, max_position_embeddings=32, initializer_range=0.2)
@@ -25,7 +26,7 @@ def train(data=1, fsdp=1, model=1, accumulation=1, config=MODEL, **execution):
     )
     trace = []
     with jax.set_mesh(mesh):
-        state = step.new_state(parameters.initialize(parameters.pretraining_shapes(config), config, 0), mesh)
+        state = train_state.initial(parameters.initialize(parameters.pretraining_shapes(config), config, 0), mesh)
         for index in range(3):
             batch = sharding.put_local_rows(support.random_rows(seed=index), mesh)
             state, metrics = train_step(state, batch, step.Controls.of(index, 1e-3, 0))
@@ -42,10 +43,10 @@ def test_every_mesh_gives_the_losses_of_one_device_and_splits_the_parameters(mes
     trace, state, compilations = train(**mesh)
     np.testing.assert_allclose(trace, train()[0], atol=1e-5, rtol=1e-5)
     assert compilations == 1
-    for tree in (state["params"], state["moments"]["variance"]):
+    for tree in (state.trained, state.moments["variance"]):
         for array in (tree["encoder"]["layers"]["output"]["kernel"], tree["encoder"]["embeddings"]["word"]):
             assert array.addressable_shards[0].data.size * 4 == array.size
-    kernel = state["params"]["encoder"]["layers"]["output"]["kernel"]
+    kernel = state.trained["encoder"]["layers"]["output"]["kernel"]
     read = sharding.tree_shardings(state, kernel.sharding.mesh, stored=False)["params"]["encoder"]["layers"]["output"]
     assert np.prod(read["kernel"].shard_shape(kernel.shape)) * working == kernel.size
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import glob
 import hashlib
 import itertools
 import json
@@ -13,15 +12,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from bertjax.data.corpus import layouts, tfds_sets
+from bertjax.data.corpus import finding, layouts, tfds_sets
 from bertjax.errors import UserError
 from bertjax.system import files
 
 BUILTIN = "builtin:pydoc"
 SAMPLE_CHARACTERS = 20_000_000
 
-_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "_success")
-_WILDCARD = re.compile(r"[*?\[]")
 _REHASH_BELOW = 1 << 26
 _TFDS_SLICE_BYTES = 1 << 26
 _LONGEST_STRIDE = 16
@@ -200,38 +197,7 @@ def _items(name: str, reading: Reading) -> Sequence[Item]:
         tfds_sets.check_text_feature(builder, reading.text_key)
         slices = tfds_sets.training_slices(builder, _TFDS_SLICE_BYTES)
         return [TfdsSlice(builder, split, size, reading.text_key) for split, size in slices]
-    found = _matches(name)
-    if not found:
-        raise UserError(f"The corpus {name} does not exist{' or matches nothing' * bool(_WILDCARD.search(name))}.")
-    paths = sorted({file for path in found for file in _walk(path)}, key=str)
-    items = [File(path, size, reading) for path in paths if (size := path.stat().length)]
+    items = [File(path, size, reading) for path in finding.files_of(name) if (size := path.stat().length)]
     if not items:
         raise UserError(f"The corpus {name} is empty: it has no text outside hidden files.")
     return items
-
-
-def _matches(name: str) -> list[files.Path]:
-    path = files.path(name)
-    if not _WILDCARD.search(name) or (not files.is_remote(name) and path.exists()):
-        return [path] if path.exists() else []
-    if files.is_remote(name):
-        folder = name[: name.rindex("/", 0, _WILDCARD.search(name).start())]  # type: ignore[union-attr]
-        matches = list(files.path(folder).glob(name[len(folder) + 1 :]))
-    else:
-        matches = [files.path(match) for match in glob.glob(os.fspath(path), recursive=True)]
-    return [match for match in matches if not _is_hidden(match)]
-
-
-def _walk(path: files.Path, depth: int = 0) -> Iterator[files.Path]:
-    if not path.is_dir():
-        yield path
-    elif depth > 32:
-        raise UserError(f"{path} is over the limit of 32 folders deep. Does a link lead back to its own folder?")
-    else:
-        for child in path.iterdir():
-            if not _is_hidden(child):
-                yield from _walk(child, depth + 1)
-
-
-def _is_hidden(path: files.Path) -> bool:
-    return path.name.startswith((".", "~$")) or path.name.endswith("~") or path.name.lower() in _SYSTEM_FILES

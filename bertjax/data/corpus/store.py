@@ -1,11 +1,13 @@
 """The token store: each source, tokenised once, whatever the length or recipe. docs/formats.md has the format.
 
 A source's folder is named by the fingerprints of its text and of the tokenizer, so a store made from anything else is
-never picked up. Its shards, end to end, are one stream of ids in which a marker precedes every sentence.
+never picked up. Its shards, end to end, are one sequence of ids in which a marker precedes every sentence.
+Several runs may share a store, and a complete one may be read-only.
 """
 
 import concurrent.futures
 import dataclasses
+import json
 import logging
 import zlib
 from collections.abc import Sequence
@@ -13,13 +15,18 @@ from typing import Any
 
 import numpy as np
 
+from bertjax.data.corpus import own_folders
 from bertjax.data.corpus.sources import Source
 from bertjax.errors import UserError
-from bertjax.system import files, hosts
+from bertjax.system import cache, files, hosts
+from bertjax.system.bucket import BucketPath
 from bertjax.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MAX_SENTENCE_TOKENS = 256  # Longer ones are stored as several, so that truncating a pair loses little text.
+
+_MANIFEST = "manifest.json"
+_THREADS = 8
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +41,35 @@ def markers(dtype: np.dtype) -> tuple[int, int]:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Shard:
+    file: files.Path
+    crc32: int
+    size: int  # Bytes.
+    cached: bool  # Whether a shard in a bucket is read from a copy on this host.
+
+    def read(self, start: int, size: int) -> bytes:
+        """Raises FileNotFoundError if the shard is gone, and returns too little if it is truncated."""
+        if not isinstance(self.file, BucketPath):
+            return _read_range(self.file, start, size)
+        if self.cached:
+            return _read_range(cache.fetch(self.file, version=self.crc32), start, size)
+        return self.file.read_range(start, size)
+
+    def is_sound(self) -> bool:
+        try:
+            return zlib.crc32(self.read(0, self.size)) == self.crc32
+        except FileNotFoundError:
+            return False
+
+
+@dataclasses.dataclass(frozen=True)
 class SourceTokens:
-    """One source's tokens. Reads go to the files, so memory does not grow with the corpus."""
+    """One source's tokens and markers. Reads go to the files, so memory does not grow with the corpus."""
 
     name: str
     manifest: dict[str, Any]
-    paths: list[str]
-    starts: np.ndarray  # Of each shard in the stream, and at the end its length.
+    shards: list[_Shard]
+    starts: np.ndarray  # Of each shard in the sequence, and at the end its length.
 
     @property
     def dtype(self) -> np.dtype:
@@ -50,14 +79,27 @@ class SourceTokens:
         return int(self.starts[-1])
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        pieces, stop = [np.empty(0, self.dtype)], min(stop, len(self))
+        stop = min(stop, len(self))
+        content = bytearray()
         while start < stop:
-            shard = int(np.searchsorted(self.starts, start, "right")) - 1
-            count = min(stop, int(self.starts[shard + 1])) - start
-            offset = (start - int(self.starts[shard])) * self.dtype.itemsize
-            pieces.append(np.fromfile(self.paths[shard], self.dtype, count, offset=offset))
+            index = int(np.searchsorted(self.starts, start, "right")) - 1
+            count = min(stop, int(self.starts[index + 1])) - start
+            content += self._read_shard(self.shards[index], start - int(self.starts[index]), count)
             start += count
-        return np.concatenate(pieces)
+        return np.frombuffer(content, self.dtype)
+
+    def _read_shard(self, shard: _Shard, first: int, count: int) -> bytes:
+        width = self.dtype.itemsize
+        try:
+            content = shard.read(first * width, count * width)
+        except FileNotFoundError:
+            content = b""
+        if len(content) != count * width:
+            raise UserError(
+                f"The shard {shard.file} has been deleted or cut short. Run the same command again: it rebuilds the "
+                "token store, and resumes."
+            )
+        return content
 
 
 def fingerprints(store: files.Path, sources: Sequence[Source]) -> list[str]:
@@ -65,11 +107,13 @@ def fingerprints(store: files.Path, sources: Sequence[Source]) -> list[str]:
 
     def compute() -> list[str]:
         file = store / "digests.json"
-        known = files.read_json(file) if file.exists() else {}
-        before = len(known)
+        known = _read_object(file) or {}
+        count_before = len(known)
         found = [source.fingerprint(known) for source in sources]
-        if len(known) > before:
-            files.write_json(file, known)
+        if files.is_writable(store):
+            own_folders.mark(store)
+            if len(known) > count_before:
+                files.write_json(file, known)
         return found
 
     return hosts.first(compute)
@@ -78,39 +122,93 @@ def fingerprints(store: files.Path, sources: Sequence[Source]) -> list[str]:
 def ensure(store: files.Path, source: Source, fingerprint: str, tokenizer: Tokenizer) -> SourceTokens:
     """Opens a source's tokens, after writing whichever shards are missing. Every host takes a share."""
     folder = store / f"tokens-{fingerprint}-{tokenizer.fingerprint}"
-    file = folder / "manifest.json"
-    if not hosts.first(file.exists):
+    if not hosts.first(lambda: _read_object(folder / _MANIFEST) is not None):
         from bertjax.data.corpus import tokenizing
 
         log.info("Tokenising %s into %s.", source.name, folder)
+        hosts.first(lambda: _drop_unreadable_records(folder))
         hosts.each(lambda: tokenizing.write_shards(folder, source, tokenizer))
-
-        def finish() -> None:
-            shards = tokenizing.list_shards(folder, source)
-            if not any(shard["tokens"] for shard in shards):
-                raise UserError(f"The corpus {source.name} is empty: it holds no text.")
-            header = {"format_version": FORMAT_VERSION, "corpus": fingerprint, "tokenizer": tokenizer.fingerprint}
-            files.write_json(file, header | {"dtype": token_dtype(tokenizer).str, "shards": shards})
-
-        hosts.first(finish)
-    manifest = files.read_json(file)
-    files.check_version(manifest.get("format_version"), FORMAT_VERSION, file)
+        hosts.first(lambda: _write_manifest(folder, source, fingerprint, tokenizer))
+    manifest = files.read_json(folder / _MANIFEST)
+    files.check_version(manifest.get("format_version"), FORMAT_VERSION, folder / _MANIFEST)
     if (manifest["corpus"], manifest["tokenizer"]) != (fingerprint, tokenizer.fingerprint):
         raise UserError(f"{folder} was made from another corpus or vocabulary. Delete it, and it will be rebuilt.")
 
-    paths: list[str] = []
-    with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        hosts.each(lambda: paths.extend(threads.map(lambda shard: _verified(folder, shard), manifest["shards"])))
-    sizes = [shard["tokens"] + shard["sentences"] for shard in manifest["shards"]]
-    return SourceTokens(source.name, manifest, paths, np.cumsum([0, *sizes]))
+    lengths = [record["tokens"] + record["sentences"] for record in manifest["shards"]]
+    width = np.dtype(manifest["dtype"]).itemsize
+    cached = files.is_remote(folder) and _fits_the_cache(folder, width * sum(lengths))
+    shards = [
+        _Shard(folder / f"{record['name']}.tokens", record["crc32"], width * length, cached)
+        for record, length in zip(manifest["shards"], lengths, strict=True)
+    ]
+    # A cached shard is verified by each host that has a copy. Any other needs only one host's look.
+    mine = shards if cached else shards[hosts.index() :: hosts.count()]
+    hosts.each(lambda: _verify(mine))
+    return SourceTokens(source.name, manifest, shards, np.cumsum([0, *lengths]))
 
 
-def _verified(folder: files.Path, shard: dict[str, Any]) -> str:
-    """A local path to the shard. A damaged one loses its record, so that the next start writes it again."""
-    file = folder / f"{shard['name']}.tokens"
-    if file.exists() and zlib.crc32(files.path(path := files.local_copy(file)).read_bytes()) == shard["crc32"]:
-        return path
-    files.drop_local_copy(file)
-    for record in (folder / "manifest.json", folder / f"{shard['name']}.json"):
-        record.unlink(missing_ok=True)
-    raise UserError(f"The shard {file} is missing, truncated or damaged. Run the command again to rebuild it.")
+def _read_range(file: files.PathLike, start: int, size: int) -> bytes:
+    with open(file, "rb") as stream:
+        stream.seek(start)
+        return stream.read(size)
+
+
+def _read_object(file: files.Path) -> dict[str, Any] | None:
+    """None for a file that is missing, empty or cut short, which can then be made again."""
+    try:
+        content = json.loads(file.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def _drop_unreadable_records(folder: files.Path) -> None:
+    for record in list(folder.glob("*.json")):
+        if _read_object(record) is None:
+            record.unlink(missing_ok=True)
+
+
+def _write_manifest(folder: files.Path, source: Source, fingerprint: str, tokenizer: Tokenizer) -> None:
+    from bertjax.data.corpus import tokenizing
+
+    records = tokenizing.list_shards(folder, source)
+    if not any(record["tokens"] for record in records):
+        raise UserError(f"The corpus {source.name} is empty: it holds no text.")
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "corpus": fingerprint,
+        "tokenizer": tokenizer.fingerprint,
+        "dtype": token_dtype(tokenizer).str,
+        "shards": records,
+    }
+    files.write_json(folder / _MANIFEST, manifest)
+
+
+def _fits_the_cache(folder: files.Path, size: int) -> bool:
+    if size > cache.limit():
+        log.warning(
+            f"{folder} has {size / 1e9:,.1f} GB, more than this host's cache of {cache.limit() / 1e9:,.1f} GB, so it "
+            "is read straight from the bucket, which is slow. Raise BERTJAX_CACHE_GB if the disk has room."
+        )
+    return size <= cache.limit()
+
+
+def _verify(shards: Sequence[_Shard]) -> None:
+    """A damaged shard loses its record, so that the next start writes it again."""
+
+    def is_sound(shard: _Shard) -> bool:
+        if shard.is_sound():
+            return True
+        files.drop_local_copy(shard.file)  # The fault may be the copy's.
+        return shard.is_sound()
+
+    with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
+        damaged = [shard for shard, sound in zip(shards, threads.map(is_sound, shards), strict=True) if not sound]
+    for shard in damaged:
+        files.drop_local_copy(shard.file)
+        (shard.file.parent / _MANIFEST).unlink(missing_ok=True)
+        shard.file.with_suffix(".json").unlink(missing_ok=True)
+    if damaged:
+        raise UserError(
+            f"The shard {damaged[0].file} is missing, truncated or damaged. Run the command again to rebuild it."
+        )

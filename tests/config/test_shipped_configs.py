@@ -6,20 +6,23 @@ import pytest
 import support
 
 from bertjax import config
+from bertjax.config import keys, pretraining
 from bertjax.errors import UserError
 from bertjax.interop import huggingface, loader
 from bertjax.model import parameters
 from bertjax.model.config import Execution
-from bertjax.objectives import masked_lm
-from bertjax.pretraining import preparation, recipe
+from bertjax.pretraining import recipe
+from bertjax.pretraining.inputs import resolve_model
+from bertjax.training.loss import RowKeys
 
-ROOT = pathlib.Path(__file__).parents[1]
+NO_KEYS = RowKeys(None, None)
+ROOT = pathlib.Path(__file__).parents[2]
 SHIPPED = sorted(str(file.relative_to(ROOT)) for file in ROOT.glob("configs/**/*.py") if "finetune" not in file.parts)
 
 
 def resolve(name, **flags):
-    settings = support.load_config(name, **flags)
-    return recipe.from_config(settings, preparation.resolve_model(settings, None, None))
+    settings = pretraining.check(support.load_config(name, **{"data.corpus": "any", **flags}))
+    return recipe.build(settings, resolve_model(settings, None, None))
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -29,8 +32,7 @@ def test_every_shipped_config_resolves_and_traces(name):
     batch = {
         key: jax.ShapeDtypeStruct((phase.batch_size, width), kind) for key, (width, kind) in phase.rows.shapes().items()
     }
-    shapes = parameters.pretraining_shapes(phase.model, phase.rows.next_sentence)
-    sums = jax.eval_shape(masked_lm.make_loss(phase.model, Execution(scan=True)), shapes, batch, None)
+    sums = jax.eval_shape(phase.objective.loss(Execution(scan=True)).sums, phase.objective.shapes(), batch, NO_KEYS)
     assert ("next_sentence_loss" in sums) == phase.rows.next_sentence and "masked_lm_loss" in sums
 
 
@@ -98,13 +100,12 @@ def test_an_original_bert_config_gives_the_shape(tmp_path):
         '{"vocab_size": 1024, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4,'
         ' "intermediate_size": 64}'
     )
-    model = preparation.resolve_model(
-        support.load_config("configs/base.py", bert_config=tmp_path / "bert_config.json"), None, 1000
-    )
+    settings = pretraining.check(support.load_config("configs/base.py", bert_config=tmp_path / "bert_config.json"))
+    model = resolve_model(settings, None, 1000)
     assert (model.vocab_size, model.hidden_size, model.num_hidden_layers, model.hidden_act) == (1024, 32, 3, "gelu")
 
 
 def test_the_manual_explains_every_key():
     manual = (ROOT / "docs/config.md").read_text()
-    keys = {key.replace("phases.0", "phases.N") for key, _, _ in config._leaves(config.pretraining_defaults())}
-    assert [key for key in keys if f"`{key}`" not in manual and not key.startswith("phases.1")] == []
+    names = {key.dotted.replace("phases.0", "phases.N") for key in keys.all_keys(config.pretraining_defaults())}
+    assert [key for key in names if f"`{key}`" not in manual and not key.startswith("phases.1")] == []

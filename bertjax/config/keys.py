@@ -1,0 +1,56 @@
+"""A config's values by dotted key, such as `phases.1.length`, and which of them the user chose."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+# Entries that say where a config's values came from, and are not keys themselves.
+BOOKKEEPING = {
+    "flags": (),  # The keys that were set on the command line.
+    "shipped": "{}",  # As JSON, the values that bertjax's defaults and shipped configs gave.
+}
+
+
+class Key(NamedTuple):
+    dotted: str
+    section: ConfigDict
+    name: str  # In that section.
+
+    @property
+    def value(self) -> Any:
+        return self.section[self.name]
+
+
+def all_keys(config: ConfigDict, prefix: str = "") -> Iterator[Key]:
+    for name, value in config.items():
+        if isinstance(value, ConfigDict):
+            yield from all_keys(value, f"{prefix}{name}.")
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], ConfigDict):
+            for index, section in enumerate(value):
+                yield from all_keys(section, f"{prefix}{name}.{index}.")
+        elif name not in BOOKKEEPING:
+            yield Key(prefix + name, config, name)
+
+
+def as_dict(config: Any) -> Any:
+    """Plain dicts and lists, as JSON would give them back."""
+    if isinstance(config, ConfigDict | dict):
+        return {name: as_dict(value) for name, value in config.items() if name not in BOOKKEEPING}
+    if isinstance(config, list | tuple):
+        return [as_dict(item) for item in config]
+    return config
+
+
+def mark_as_shipped(config: ConfigDict) -> ConfigDict:
+    """Records that none of the present values is the user's own choice."""
+    config.shipped = json.dumps({key.dotted: repr(key.value) for key in all_keys(config)})
+    return config
+
+
+def chosen_by_user(config: ConfigDict) -> set[str]:
+    """The keys that the user set, in a flag or in a config file. Each must be used, or else refused."""
+    shipped = json.loads(config.shipped)
+    changed = {key.dotted for key in all_keys(config) if shipped.get(key.dotted) != repr(key.value)}
+    return changed | set(config.flags)

@@ -1,0 +1,101 @@
+"""Checks a pre-training config, and turns it into `Settings`."""
+
+import math
+
+from ml_collections import ConfigDict
+
+from bertjax.config import common, keys
+from bertjax.data.corpus import sources
+from bertjax.data.sampling import examples
+from bertjax.data.sampling.masking import Masking
+from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.errors import UserError
+from bertjax.objectives import table
+from bertjax.pretraining.settings import DataSettings, PhaseSettings, Settings
+from bertjax.text.tokenizer_kind import Casing
+from bertjax.training.optimizer import Schedule
+
+
+def check(config: ConfigDict) -> Settings:
+    """Refuses all that is wrong whatever the model and the corpus turn out to be. It opens no file."""
+    if "phases" not in config:
+        raise UserError("This is a fine-tuning config. Run it with `bertjax finetune`.")
+    run = common.run_settings(config)
+    if not config.phases or not all(phase.share > 0 for phase in config.phases):
+        raise UserError("A run needs at least one phase, and each phase a share above 0.")
+    objective = table.named(config.objective)
+    _refuse_keys_of_other_objectives(config)
+    return Settings(
+        run=run,
+        data=_data(config),
+        init=config.init,
+        bert_config=config.bert_config,
+        model_keys=common.model_keys(config),
+        objective=objective,
+        objective_options={key: keys.as_dict(config[key]) for key in objective.keys},
+        steps=config.steps,
+        batch_size=config.batch_size,
+        phases=tuple(_phase(config, index) for index in range(len(config.phases))),
+        schedule_per_phase=config.schedule_per_phase,
+        as_written=keys.as_dict(config),
+    )
+
+
+def _refuse_keys_of_other_objectives(config: ConfigDict) -> None:
+    chosen = {dotted.partition(".")[0] for dotted in keys.chosen_by_user(config)}
+    for name, other in table.OBJECTIVES.items():
+        for key in chosen.intersection(other.keys).difference(table.named(config.objective).keys):
+            raise UserError(f"{key} is a key of objective={name}, and this run has objective={config.objective}.")
+
+
+def _data(config: ConfigDict) -> DataSettings:
+    data = config.data
+    names = sources.required_names(data.corpus)
+    are_shares = all(isinstance(weight, int | float) and 0 <= weight < math.inf for weight in data.weights)
+    if data.weights and not (are_shares and len(data.weights) == len(names)):
+        raise UserError(f"data.weights={data.weights} needs a number, 0 or more, for each of {len(names)} sources.")
+    if data.examples not in examples.KINDS:
+        raise UserError(f"data.examples={data.examples!r} is not one of {', '.join(examples.KINDS)}.")
+    if data.short_seq_prob > 1 or data.held_out > 0.5:
+        raise UserError(
+            f"data.short_seq_prob={data.short_seq_prob} may be up to 1, and data.held_out={data.held_out} up to 0.5."
+        )
+    return DataSettings(
+        corpus=data.corpus,
+        reading=sources.Reading(data.layout, data.encoding, data.text_key),
+        weights=tuple(data.weights),
+        store=data.store,
+        vocab=data.vocab,
+        user_chose_vocab="data.vocab" in keys.chosen_by_user(config),
+        vocab_size=data.vocab_size,
+        casing=Casing(data.lowercase, data.strip_accents),
+        held_out=data.held_out,
+        eval_rows=data.eval_rows,
+        shuffle=data.shuffle,
+        parallel=data.parallel,
+    )
+
+
+def _phase(config: ConfigDict, index: int) -> PhaseSettings:
+    phase = config.phases[index]
+    if phase.warmup is not None and not config.schedule_per_phase:
+        raise UserError(f"phases.{index}.warmup needs schedule_per_phase=True; otherwise one schedule spans the run.")
+    warmup = config.warmup if phase.warmup is None else phase.warmup
+    masking = config.masking.to_dict()
+    if phase.mask_rate is not None:
+        masking["rate"] = phase.mask_rate
+    return PhaseSettings(
+        share=phase.share,
+        batch_size=max(round(config.batch_size * phase.batch_scale), 1),
+        peak_rate=config.learning_rate * phase.rate_scale,
+        schedule=Schedule(warmup, config.decay, config.cooldown),
+        rows=RowRecipe(
+            length=phase.length,
+            masking=Masking(**masking),
+            examples=config.data.examples,
+            short_seq_prob=config.data.short_seq_prob,
+            pack=config.data.pack,
+            next_sentence=config.next_sentence,
+        ),
+        rope_theta=phase.rope_theta,
+    )

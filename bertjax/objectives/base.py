@@ -1,0 +1,69 @@
+"""What pre-training asks of an objective."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.interop.bundle import Bundle
+from bertjax.model import parameters
+from bertjax.model.config import Execution, ModelConfig
+from bertjax.model.parameters import Params
+from bertjax.text.tokenizer import Tokenizer
+from bertjax.training.loss import Loss
+from bertjax.training.passes import Pass
+
+MODEL = "model"  # The workdir's folder for the finished model.
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective(abc.ABC):
+    """One phase's objective."""
+
+    model: ModelConfig
+    asked_rows: RowRecipe  # As the `data.*` and `masking.*` keys describe them.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The values of `keys`.
+
+    keys: ClassVar[tuple[str, ...]] = ()  # The top-level config keys that only this objective reads.
+    folders: ClassVar[tuple[str, ...]] = (MODEL,)  # Those that `export` fills.
+
+    def check(self) -> None:  # noqa: B027
+        """Refuses settings that it cannot follow."""
+
+    @property
+    def rows(self) -> RowRecipe:
+        """What its batches hold."""
+        return self.asked_rows
+
+    @property
+    def passes(self) -> Sequence[Pass]:
+        """What a step costs."""
+        return [Pass(self.model)]
+
+    @abc.abstractmethod
+    def shapes(self) -> Params:
+        """The parameters that it trains, as `ShapeDtypeStruct`s."""
+
+    @abc.abstractmethod
+    def loss(self, execution: Execution) -> Loss:
+        """A loss whose parameters are those of `shapes` and of `constants` together."""
+
+    def initial_params(self, given: Params | None, seed: int) -> Params:
+        """NumPy parameters for step 0. `given` are those of `init`."""
+        return parameters.start_from(given, self.shapes(), self.model, seed)
+
+    @functools.cached_property
+    def constants(self) -> Params:
+        """NumPy parameters that the loss only reads, such as a teacher's. They are never saved or exported."""
+        return {}
+
+    def fingerprints(self) -> dict[str, str]:
+        """For each of `keys` that names files, what tells a resumed run that they have changed."""
+        return {}
+
+    def export(self, params: Params, tokenizer: Tokenizer) -> dict[str, Bundle]:
+        """The finished models by folder, from the trained NumPy parameters."""
+        unpadded = parameters.resize_vocabulary(params, self.model.vocab_size)
+        return {MODEL: Bundle(self.model, tokenizer, unpadded)}

@@ -1,0 +1,88 @@
+"""How a recipe is laid on the devices at hand, and each phase's compiled step there."""
+
+import dataclasses
+import logging
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from bertjax.model.config import Execution
+from bertjax.model.parameters import Params
+from bertjax.pretraining.feeds import Feed
+from bertjax.pretraining.recipe import Phase, Recipe
+from bertjax.system import files, hardware, hosts
+from bertjax.training import attention_choice, evaluation, loop, sharding, step
+from bertjax.training.settings import RunSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    settings: RunSettings
+    mesh: Mesh
+    execution: Execution  # With plain attention.
+    accumulation: dict[int, int]  # Micro-batches in a step, by the phase's number.
+
+    @classmethod
+    def here(cls, settings: RunSettings, recipe: Recipe) -> "Placement":
+        """Refuses a mesh or a batch that does not fit these devices. All hosts must call it."""
+        mesh = sharding.make_mesh(sharding.mesh_shape(settings.mesh, jax.device_count(), recipe.phases[0].model))
+        device = mesh.local_devices[0]
+        execution = settings.execution(device.platform)
+        device_bytes = min(hosts.each(lambda: hardware.memory(device)))
+        accumulation = {
+            phase.number: phase.accumulation(settings.accumulation, execution, mesh.shape, device_bytes)
+            for phase in recipe.phases
+        }
+        return cls(settings, mesh, execution, accumulation)
+
+    def make_step(self, phase: Phase, attention_record: files.Path) -> Any:
+        """A jitted `step.Step`, with the attention that suits this hardware. The record keeps that choice."""
+        attention = attention_choice.choose(
+            self.settings.attention,
+            phase.model,
+            self.execution,
+            self.mesh,
+            self._micro_batch_rows(phase),
+            phase.rows.length,
+            attention_record,
+        )
+        loss = phase.objective.loss(dataclasses.replace(self.execution, attention=attention))
+        accumulation = self.accumulation[phase.number]
+        return step.make_step(loss, self.settings.optimizer, self.mesh, self.execution.dtype, accumulation)
+
+    def work(self, feed: Feed, attention_record: files.Path, done: int) -> loop.Work:
+        """What the loop needs to take the feed's phase on from the run's step `done`."""
+        phase, mesh = feed.phase, self.mesh
+        train_step = self.make_step(phase, attention_record)
+        local_batches = feed.batches(done, sharding.local_rows(mesh, phase.batch_size))
+        held_out = feed.held_out()
+        plain_loss = phase.objective.loss(self.execution)
+
+        def evaluate(params: Params) -> dict[str, dict[str, float]]:
+            batch_size = self._micro_batch_rows(phase)
+            return {
+                split: evaluation.evaluate(plain_loss, params, rows, mesh, batch_size)
+                for split, rows in held_out.items()
+            }
+
+        return loop.Work(train_step, (sharding.put_local_rows(batch, mesh) for batch in local_batches), evaluate)
+
+    def describe_mesh(self) -> str:
+        axes = ", ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
+        return f"{axes} on {self.mesh.size} x {self.mesh.local_devices[0].device_kind}, {hosts.count()} host(s)"
+
+    def describe_phase(self, feed: Feed) -> str:
+        phase = feed.phase
+        host_rows = len(sharding.local_rows(self.mesh, phase.batch_size))
+        device_rows = phase.batch_size // sharding.replicas(self.mesh.shape)
+        return (
+            f"Phase {phase.number}: steps {phase.start + 1:,} to {phase.stop:,}. A step is {phase.batch_size:,} rows "
+            f"of {phase.rows.length} tokens {feed.describe()}; {host_rows:,} rows a host, {device_rows:,} a device, "
+            f"in {self.accumulation[phase.number]} micro-batch(es)."
+        )
+
+    def _micro_batch_rows(self, phase: Phase) -> int:
+        return phase.batch_size // self.accumulation[phase.number]

@@ -1,0 +1,62 @@
+"""A pre-training config after it has been checked. docs/config.md explains each key."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from bertjax.data.corpus.sources import Reading
+from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.objectives.base import Objective
+from bertjax.text.tokenizer_kind import Casing
+from bertjax.training.optimizer import Schedule
+from bertjax.training.settings import ModelKeys, RunSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings:
+    corpus: str
+    reading: Reading
+    weights: tuple[float, ...]
+    store: str  # Empty for the workdir's own.
+
+    vocab: str  # Empty to learn one.
+    user_chose_vocab: bool  # Otherwise it is a shipped config's, and gives way to that of `init`.
+    vocab_size: int
+    casing: Casing
+
+    held_out: float
+    eval_rows: int
+    shuffle: bool
+    parallel: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class PhaseSettings:
+    """With the run's values filled in where the phase has none of its own."""
+
+    share: float
+    batch_size: int
+    peak_rate: float
+    schedule: Schedule
+    rows: RowRecipe
+    rope_theta: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    run: RunSettings
+    data: DataSettings
+
+    init: str
+    bert_config: str
+    model_keys: ModelKeys
+
+    objective: type[Objective]
+    objective_options: Mapping[str, Any]
+
+    steps: int
+    batch_size: int
+    phases: tuple[PhaseSettings, ...]
+    schedule_per_phase: bool
+
+    as_written: Mapping[str, Any]  # All the keys as plain data, for the workdir's config.json and nothing else.

@@ -1,0 +1,63 @@
+"""What the training step asks of an objective or a task: sums and counts, and how much each loss weighs.
+
+Means are taken last, so padding, accumulation and evaluation all weight examples alike.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bertjax.model.layers import Batch
+from bertjax.model.parameters import Params
+
+
+class Sum(NamedTuple):
+    total: Any
+    count: Any  # It may depend on the batch, and on nothing else.
+
+    def mean(self) -> Any:
+        """0 if nothing was counted. Python's floats stay such, and so keep their precision."""
+        where: Any = np.where if isinstance(self.count, float) else jnp.where
+        return self.total / where(self.count == 0, 1, self.count)
+
+
+Sums = dict[str, Sum]
+
+
+class RowKeys(NamedTuple):
+    """Random keys [rows] for `model.dropout`'s hash. They follow from the seed, the step and the row alone."""
+
+    dropout: jax.Array | None  # None in evaluation.
+    sampling: jax.Array  # For any other randomness, such as a generator's. Evaluation has them too.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Loss:
+    sums: Callable[[Params, Batch, RowKeys], Sums]
+    weights: Mapping[str, float]  # Training minimises the weighted means of these sums. The rest are only reported.
+    # Whether a row's loss depends on other rows, as with in-batch negatives. Accumulation would then change it.
+    couples_rows: bool = False
+
+    def metrics(self, sums: Sums) -> dict[str, Any]:
+        """The mean of each sum, and under "loss" what training minimises."""
+        means = {name: value.mean() for name, value in sums.items()}
+        return means | {"loss": sum(weight * means[name] for name, weight in self.weights.items())}
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array, weights: jax.Array, prefix: str = "") -> Sums:
+    """Sums of the loss and accuracy of `logits` [..., classes], named `prefix` + "loss" and "accuracy"."""
+    # A select, unlike a gather, needs no communication when the classes are split over devices.
+    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
+    label_logit = jnp.where(is_label, logits, 0).sum(-1)
+    top_logit = jax.lax.stop_gradient(logits.max(-1))
+    losses = jnp.log(jnp.exp(logits - top_logit[..., None]).sum(-1)) + (top_logit - label_logit)
+    is_correct = label_logit >= top_logit
+    count = weights.sum()
+    return {
+        f"{prefix}loss": Sum((losses * weights).sum(), count),
+        f"{prefix}accuracy": Sum(jnp.where(is_correct, weights, 0).sum(), count),
+    }
