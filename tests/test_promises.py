@@ -150,7 +150,8 @@ def test_stored_models_give_their_results(expected, name):
 @pytest.mark.parametrize("name", ["finished", "modern", "classifier"])
 def test_a_finished_run_says_so_and_stays_as_it_was(release, expected, command, name):
     before = contents(release / name)
-    assert "already finished" in command(*expected["commands"][name], "--workdir", name)
+    mesh = "--config.mesh.model=2"  # The tests have four devices, and one stored run has batches of two rows.
+    assert "already finished" in command(*expected["commands"][name], mesh, "--workdir", name)
     assert before.items() <= contents(release / name).items()
 
 
