@@ -24,9 +24,9 @@ PARTS = {
     "vocabulary products and loss": r"masked_lm|jvp\(\)|jvp\(jit\(_where",
     "dense products": r"/(query|key|value|attention_output|intermediate|output)/(dot_general|transpose)",
     "norms, dropout, residual sums": r"_norm",
-    "attention": r"_attend/(?!query|key|value)",
+    "attention": r"self_attention/(?!attention_output|Block.project/(query|key|value))",
     "embeddings": r"embeddings",
-    "activations and biases": r"Layer",
+    "activations and biases": r"Block",
     "other model work": r"PreTraining",
     "optimizer and casts": r"train_step",
 }

@@ -11,7 +11,7 @@ import re
 import time
 
 from bertjax.data.sampling.masking import Masking
-from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives.masked_lm import MaskedLM
 from bertjax.planning import compiling, slices

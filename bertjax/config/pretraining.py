@@ -8,7 +8,7 @@ from bertjax.config import common, keys
 from bertjax.data.corpus import sources
 from bertjax.data.sampling import examples
 from bertjax.data.sampling.masking import Masking
-from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
 from bertjax.objectives import table
 from bertjax.pretraining.settings import DataSettings, PhaseSettings, Settings

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.interop.bundle import Bundle
 from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig

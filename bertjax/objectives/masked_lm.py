@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
 from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig

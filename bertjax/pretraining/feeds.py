@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bertjax.data.sampling import pipeline
+from bertjax.data.sampling import held_out, pipeline
 from bertjax.data.sampling.packing import Rows
 from bertjax.data.sampling.parts import Parts
 from bertjax.data.sampling.tfrecords import Records
@@ -54,7 +54,7 @@ class TextFeed(Feed):
         if not self.parts.held_out:
             return {}
         settings, rows = self.settings, self.phase.rows
-        usual_length = min(pipeline.EVAL_LENGTH, self.phase.model.max_position_embeddings)
+        usual_length = min(held_out.EVAL_LENGTH, self.phase.model.max_position_embeddings)
         lengths = {"eval": usual_length}
         if rows.length > usual_length:
             lengths[f"eval_{rows.length}"] = rows.length
@@ -62,7 +62,7 @@ class TextFeed(Feed):
         most_rows = min(settings.data.eval_rows, max(settings.steps * settings.batch_size, _FEWEST_EVAL_ROWS))
         most_tokens = most_rows * usual_length
         return {
-            split: pipeline.evaluation_rows(self.parts, self.tokenizer, rows, length, math.ceil(most_tokens / length))
+            split: held_out.evaluation_rows(self.parts, self.tokenizer, rows, length, math.ceil(most_tokens / length))
             for split, length in lengths.items()
         }
 

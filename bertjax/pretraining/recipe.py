@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives.base import Objective

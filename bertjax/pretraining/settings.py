@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bertjax.data.corpus.sources import Reading
-from bertjax.data.sampling.pipeline import RowRecipe
+from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.objectives.base import Objective
 from bertjax.text.tokenizer_kind import Casing
 from bertjax.training.optimizer import Schedule

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from bertjax.data.corpus.sources import File, Source
-from bertjax.data.sampling import pipeline
+from bertjax.data.sampling import prefetching
 from bertjax.data.sampling.packing import Rows
+from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.data.sampling.shuffling import shuffled
 from bertjax.errors import UserError
 from bertjax.system import files, hosts
@@ -61,7 +62,7 @@ class Records:
         return int(self._firsts[-1])
 
     def shapes(self, next_sentence: bool) -> dict[str, tuple[int, type]]:
-        shapes = pipeline.RowRecipe(self.length, None, pack=False, next_sentence=next_sentence).shapes()
+        shapes = RowRecipe(self.length, None, pack=False, next_sentence=next_sentence).shapes()
         return {name: (self.predictions if "masked" in name else width, kind) for name, (width, kind) in shapes.items()}
 
     def batches(
@@ -75,7 +76,7 @@ class Records:
             batch = self._as_rows(self._parse(list(self._read(numbers))))
             return {name: batch[name].astype(kind) for name, (_, kind) in shapes.items()}
 
-        return pipeline.in_order(build, stop - start, shapes, ahead=16, threads=16)
+        return prefetching.in_order(build, stop - start, shapes, ahead=16, threads=16)
 
     def _record_at(self, position: int, seed: int | None) -> int:
         epoch, number = divmod(position, len(self))
