@@ -98,7 +98,7 @@ class Cloud(fake_gcloud.FakeCloud):
         return process
 
     def start_up(self, *flags, name="run", tpu="v4-16", config="configs/tiny.py", workdir="gs://bucket/run"):
-        place = ["--zone", "us-central2-b", "--project", "project", "--poll", "0.1"]
+        place = ["--zone", "us-central2-b", "--project", "project", "--poll", "0.2"]
         return self.start("up", name, "--tpu", tpu, "--config", config, "--workdir", workdir, *place, *flags)
 
     def end(self, process, code, seconds=120):

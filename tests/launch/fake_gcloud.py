@@ -327,10 +327,11 @@ class FakeCloud:
         if not is_held or "create" in command:
             code = self.execute(command, names, flags)
         if is_held:
-            import signal
+            import time
 
             store(f"{self.root}/held", b"")
-            signal.pause()
+            time.sleep(600)
+            raise Refusal("The command timed out.")
         return code
 
     def check_caller(self, caller, command):

@@ -152,7 +152,7 @@ def test_workers_release_their_slice_without_gcloud(cloud, tpu):
     cloud.wait_for(lambda: not {"queued.run", "group.run"} & set(cloud.resources()))
 
 
-@pytest.mark.parametrize("tpu", ["v4-8", "tpu7x-8"])
+@pytest.mark.parametrize("tpu", ["v4-8", pytest.param("tpu7x-8", marks=pytest.mark.slow)])
 def test_self_release_is_not_promised_for_a_slice_without_the_right(cloud, tpu):
     cloud.setup(workers_may_delete=False, acts=[["wait:go"]])
     up = cloud.start_up(tpu=tpu)
@@ -168,6 +168,7 @@ def test_self_release_is_not_promised_for_a_slice_without_the_right(cloud, tpu):
     cloud.stop_paying(log.read_text())
 
 
+@pytest.mark.slow
 def test_a_gcloud_that_appears_late_on_the_workers_is_waited_for(cloud):
     cloud.setup(worker_gcloud="late")
     assert "no gcloud yet" in cloud.up(tpu="v4-16")

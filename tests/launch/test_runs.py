@@ -54,6 +54,7 @@ def test_preempted_slices_are_replaced_and_run_the_code_they_began_with(cloud):
     assert len(cloud.checks(0)) == 1
 
 
+@pytest.mark.slow
 def test_instance_group_survives_a_stockout_a_shutdown_and_a_preemption(cloud):
     cloud.setup(lives=[["CREATING", "RUNNING"], ["TERMINATED"]], acts=[["save:10 wait:never", "wait:never"]])
     up = cloud.start_up("--spot", tpu="tpu7x-16", config="configs/finetune/task.py")
@@ -93,6 +94,7 @@ def test_failed_installation_releases_even_a_slice_that_may_not_delete_itself(cl
     assert cloud.starts(0) == [] and cloud.resources() == []
 
 
+@pytest.mark.slow
 def test_with_the_launcher_gone_workers_retry_then_release_their_slice(cloud):
     cloud.setup(acts=[["wait:go save:7 exit:75", "wait:go exit:75"]])
     up = cloud.start_up()
@@ -189,17 +191,21 @@ def test_only_complete_and_sound_checkpoints_are_progress(cloud):
     assert "checkpoint: step 3\n" in cloud.command("status", "run")
 
 
-def test_a_failed_check_is_shown_and_releases_the_slice_and_can_be_skipped(cloud):
+def test_a_failed_check_is_shown_and_releases_the_slice(cloud):
     cloud.setup(checks=[["wait", 1]])
     output = cloud.up(code=1)
     assert "the check exited with code 1 on worker 1" in output and "fail: the kernels on worker 1" in output
     assert "--skip-check" in output
     assert cloud.starts(0) == [] and len(cloud.calls("create")) == 1 and cloud.resources() == []
 
-    cloud.up("--skip-check")
-    assert len(cloud.checks(1)) == len(cloud.starts(1)) == 1
+
+def test_the_check_can_be_skipped(cloud):
+    cloud.setup(checks=[[1]])
+    cloud.up("--skip-check", tpu="v4-8")
+    assert cloud.checks(0) == [] and len(cloud.starts(0)) == 1
 
 
+@pytest.mark.slow
 def test_the_check_is_repeated_until_it_has_passed(cloud):
     cloud.setup(checks=[["wait"], [75], [0]])
     up = cloud.start_up(tpu="v4-8")
@@ -227,6 +233,7 @@ def test_the_hugging_face_token_reaches_every_worker_and_is_written_nowhere(clou
         assert not file.is_file() or token.encode() not in file.read_bytes(), file
 
 
+@pytest.mark.slow
 def test_a_token_that_cannot_be_sent_does_not_stop_the_run(cloud):
     cloud.env["HF_TOKEN"] = "hf_secret"
     cloud.setup(ssh_drops_input=True)
