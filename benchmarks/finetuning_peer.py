@@ -17,7 +17,8 @@ import transformers
 from bertjax.config import load
 from bertjax.data.labelled import sources
 from bertjax.system import allocator, cli
-from bertjax.tasks import base, metrics, splits
+from bertjax.tasks import metrics, splits, table
+from bertjax.tasks.task import pick
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EVAL_BATCH = 64
@@ -171,15 +172,15 @@ def main() -> None:
     config, workdir = load(flags.config, overrides), pathlib.Path(cli.workdir(flags))
     allocator.keep_freed_memory()  # As `finetune` does.
     torch.manual_seed(config.seed)
-    data = splits.read(config.task.kind, base.pick(sources.Data, config.data))
+    data = splits.read(table.find(config.task.kind), pick(sources.Data, config.data))
     tokenizer = transformers.BertTokenizerFast.from_pretrained(config.init)
     task_class = {"classification": Classification, "tagging": Tagging, "span": Span}[config.task.kind]
     task = task_class(config, data.labels, tokenizer)
     model = task.model_class.from_pretrained(config.init, num_labels=len(data.labels) or 2).to(DEVICE)
 
-    train(model, task.features(data.examples.pop("train")), config)
+    train(model, task.features(data.cases.pop("train")), config)
     results = {}
-    for split, examples in data.examples.items():
+    for split, examples in data.cases.items():
         features = task.features(examples)
         logits = list(predict(model, features))
         if examples[0].label is not None:

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 
 from bertjax import config
-from bertjax.errors import UserError
 from bertjax.system import allocator, cli, cluster
 
 
@@ -14,13 +13,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     cluster.add_flags(parser)
     flags, overrides = cli.parse(parser, argv)
     resolved = config.load(flags.config, overrides)
-    if "task" not in resolved:
-        raise UserError(f"{flags.config} is a pre-training config. Use one such as configs/finetune/classify.py.")
     allocator.keep_freed_memory()
 
+    from bertjax.config import finetuning
     from bertjax.finetuning import sweeps
 
-    cluster.run(flags, lambda: sweeps.run(resolved, cli.workdir(flags)))
+    plan = finetuning.check(resolved, flags.config)
+    cluster.run(flags, lambda: sweeps.run(plan, cli.workdir(flags)))
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What `finetune` does."""
+"""What `finetune` does. A *trial* is one run with one set of values, and a *sweep* picks the best of its trials."""

@@ -1,235 +1,229 @@
-"""One fine-tuning run: labelled data and a model in; a task model, its scores and its predictions out."""
+"""One trial: labelled data and a model in; a fine-tuned model, its scores and its predictions out."""
 
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
-from ml_collections import ConfigDict
 
-from bertjax.config import as_dict, common
-from bertjax.data.labelled.sources import Data
+from bertjax.data import rows
 from bertjax.errors import UserError
-from bertjax.interop import config_files, huggingface, loader
+from bertjax.finetuning.batches import Batches
+from bertjax.finetuning.outputs import RESULTS, Outputs, Results
+from bertjax.finetuning.scoring import Scorer
+from bertjax.finetuning.settings import Problem, Trial
+from bertjax.inference.forwards import TaskLogits
+from bertjax.inference.runner import Runner
+from bertjax.interop import families, huggingface, loader
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model import parameters
-from bertjax.model.config import Execution, ModelConfig
+from bertjax.model.config import ModelConfig
 from bertjax.model.head_config import Head
+from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
-from bertjax.model.task_heads import POSITIONS, TaskModel
+from bertjax.model.task_heads import POSITIONS, TaskNetwork
 from bertjax.system import files, hardware, hosts
-from bertjax.tasks import base, batches, losses, outputs, span, splits
-from bertjax.tasks.base import pick
-from bertjax.tasks.forward import make_forward
-from bertjax.tasks.splits import TASKS, Splits
-from bertjax.training import attention_choice, loop, memory, sharding, workdir
-from bertjax.training.optimizer import Optimizer, Schedule
+from bertjax.tasks import splits
+from bertjax.tasks.splits import Splits
+from bertjax.tasks.task import Setup, Task
+from bertjax.training import attention_choice, loop, memory, sharding, state, workdir
+from bertjax.training.loss import Loss, RowKeys, Sums
 from bertjax.training.passes import Pass
 from bertjax.training.step import make_step
-
-RESULTS = "results.json"
-
-Results = dict[str, dict[str, float]]  # Metrics by split.
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
-    """What every run of a sweep shares."""
+class Materials:
+    """A problem's data and starting model, read once for all its trials."""
 
+    problem: Problem
     data: Splits
     start: Bundle
+    encoder: ModelConfig  # That of `start`, with the run's dropout.
+    head: Head
 
     @classmethod
-    def load(cls, config: ConfigDict) -> "Inputs":
-        common.run_settings(config)
-        if not config.init:
-            raise UserError("init is empty. Name the model to fine-tune with --config.init=MODEL.")
-        data = splits.read(config.task.kind, pick(Data, config.data))
-        start = loader.load(config.init, lowercase=config.data.lowercase, strip_accents=config.data.strip_accents)
-        start.config.check_length(config.max_length, "max_length")
-        return cls(data, start)
+    def load(cls, problem: Problem) -> "Materials":
+        data = splits.read(problem.task, problem.data)
+        start = loader.load(problem.init, lowercase=problem.lowercase, strip_accents=problem.strip_accents)
+        encoder = problem.model.applied_to(start.config)
+        encoder.check_length(problem.settings.max_length, "max_length")
+        return cls(problem, data, start, encoder, _head(problem, encoder))
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str | None]:
-        checksum = parameters.checksum(self.start.params)
-        return {"data.path": self.data.fingerprint(), "init": f"{self.start.tokenizer.fingerprint}-{checksum}"}
+        """Of what a model learns from and is chosen by."""
+        return {
+            "data.path": self.data.fingerprint("train", "dev"),
+            "init": f"{self.start.tokenizer.fingerprint}-{parameters.checksum(self.start.params)}",
+        }
 
 
-def run(config: ConfigDict, inputs: Inputs, folder: files.PathLike) -> Results:
-    data, start, kind = inputs.data, inputs.start, config.task.kind
-    encoder = common.model_keys(config).applied_to(start.config)
-    head = _head(config, encoder)
-    settings = pick(base.Settings, config.task, max_length=config.max_length)
-    setup = base.Setup(start.tokenizer, data.labels, settings, encoder.causal)
-    mesh = sharding.make_mesh(sharding.mesh_shape(config.mesh, jax.device_count(), encoder))
-    execution = Execution.on(jax.default_backend(), config.precision, config.remat)
-    model = TaskModel(encoder, kind, len(data.labels), head, execution)
-    shapes = parameters.shapes(model, *POSITIONS)
-    optimizer, schedule = Optimizer(**config.optimizer), Schedule(config.warmup, config.decay, config.cooldown)
-
-    def bundle(params: Params, settings: base.Settings) -> Bundle:
-        task = SavedTask(kind, data.labels, dataclasses.asdict(settings) | dataclasses.asdict(head))
-        return Bundle(encoder, start.tokenizer, params, task)
-
+def run(materials: Materials, trial: Trial, folder: files.PathLike) -> Results:
+    """Does whatever is left to do in the workdir `folder`."""
+    finetuning = _FineTuning(materials, trial)
     with workdir.claim(folder) as place:
-        place.check(as_dict(config), inputs.fingerprints)
-        if place.is_finished():
-            log.info("%s is already finished.", place.path)
-            return hosts.first(lambda: files.read_json(place.path / RESULTS))
-        stream = _stream(config, TASKS[kind].items(data.examples["train"], setup), encoder)
-        place.record(as_dict(config), inputs.fingerprints)
-        hosts.first(lambda: huggingface.save(bundle({}, settings), place.blueprint))
-        if problem := config_files.model_problem(bundle(jax.tree.map(_placeholder, shapes), settings)):
-            log.warning("The fine-tuned model will load in bertjax only: %s.", problem)
+        place.check(trial.recorded, materials.fingerprints)
+        outputs = Outputs(place.path, materials.problem, materials.data)
 
-        scorer = _Scorer(config, data, setup, make_forward(model, mesh))
-        begin = functools.partial(_begin, config, model, optimizer, mesh, stream, scorer, place)
+        if not hosts.first(lambda: huggingface.is_complete(place.model)):
+            params = finetuning.train(place)
+            results = finetuning.scorer.write_outputs(params, outputs)
+            finetuning.export(params, place.model)
+            log.info("Wrote %s and %s.", place.path / RESULTS, place.model)
+            return results
+
+        if fault := hosts.first(outputs.fault):
+            log.info("%s is trained, but %s. Scoring its model again.", place.path, fault)
+            return finetuning.scorer.write_outputs(finetuning.exported_params(place.model), outputs)
+
+        log.info("%s is already finished.", place.path)
+        if not hosts.first(lambda: outputs.has_fingerprints):
+            hosts.first(outputs.write_fingerprints)
+        return hosts.first(lambda: files.read_json(place.path / RESULTS))
+
+
+def make_loss(task: Task, network: TaskNetwork, setup: Setup) -> Loss:
+    def sums(params: Params, batch: Batch, keys: RowKeys) -> Sums:
+        logits: jax.Array = network.apply({"params": params}, batch, keys.dropout)  # type: ignore[assignment]
+        return task.loss(logits, batch, setup)
+
+    return Loss(sums, weights={"loss": 1.0}, couples_rows=task.couples_rows)
+
+
+class _FineTuning:
+    """A trial's network on this machine's devices."""
+
+    def __init__(self, materials: Materials, trial: Trial):
+        problem, encoder, labels = materials.problem, materials.encoder, materials.data.labels
+        self.materials = materials
+        self.trial = trial
+        self.task = problem.task
+        self.setup = Setup(materials.start.tokenizer, labels, problem.settings, encoder.causal)
+        self.mesh = sharding.make_mesh(sharding.mesh_shape(trial.run.mesh, jax.device_count(), encoder))
+        execution = trial.run.execution(jax.default_backend())
+        self.network = TaskNetwork(encoder, self.task.output(labels), materials.head, execution)
+        self.shapes = parameters.shapes(self.network, *POSITIONS)
+        self.passes = [Pass(encoder, scores_vocabulary=False)]
+        runner = Runner(self.mesh, execution.dtype)
+        self.scorer = Scorer(problem, materials.data, self.setup, runner, TaskLogits(self.network))
+
+    def train(self, place: workdir.Workdir) -> Params:
+        """The parameters after the last step, on the devices. It goes on from the newest checkpoint."""
+        trial = self.trial
+        batches = self._batches()
+        place.record(trial.recorded, self.materials.fingerprints)
+        hosts.first(lambda: huggingface.save(self._bundle({}), place.blueprint))
+        if obstacle := families.model_problem(self._bundle(jax.tree.map(_placeholder, self.shapes))):
+            log.warning("The fine-tuned model will load in bertjax only: %s.", obstacle)
+
         job = loop.Job(
-            passes=[Pass(encoder)],
-            mesh=mesh,
-            shapes=shapes,
-            initial_params=lambda: _initial_params(start, model, shapes, data.labels, config.seed),
-            stages=[loop.Stage(stream.steps, begin)],
-            learning_rate=lambda step: config.learning_rate * schedule(step, stream.steps),
-            stops_blow_ups=len(data.labels) != 1,
-            frozen=("encoder",) * head.freeze_encoder,
+            passes=self.passes,
+            mesh=self.mesh,
+            shapes=self.shapes,
+            initial_params=self._initial_params,
+            stages=[loop.Stage(batches.steps, functools.partial(self._begin, batches, place))],
+            learning_rate=lambda step: trial.learning_rate * trial.schedule(step, batches.steps),
+            frozen=("encoder",) if self.network.head.freeze_encoder else (),
+            stops_blow_ups=self.task.loss_has_scale(self.setup.labels),
         )
-        params = loop.run(job, place, common.run_settings(config))
+        return loop.run(job, place, trial.run)
 
-        results = scorer.write_all(params, place.path)
-        trained = parameters.resize_vocabulary(sharding.fetch(params), encoder.vocab_size)
-        hosts.first(lambda: huggingface.save(bundle(trained, scorer.setup.settings), place.model))
-        log.info("Wrote %s and %s.", place.path / RESULTS, place.model)
-        return results
+    def export(self, params: Params, folder: files.Path) -> None:
+        trained = parameters.resize_vocabulary(sharding.fetch(params), self.network.config.vocab_size)
+        hosts.first(lambda: huggingface.save(self._bundle(trained), folder))
+
+    def exported_params(self, folder: files.Path) -> Params:
+        """On the devices again. Unlike the last checkpoint, which users often delete, they are sure to be there."""
+        padded = parameters.resize_vocabulary(loader.load(folder).params, self.network.config.padded_vocab_size)
+        return state.put(padded, self.mesh)
+
+    def _bundle(self, params: Params) -> Bundle:
+        settings = dataclasses.asdict(self.scorer.setup.settings) | dataclasses.asdict(self.network.head)
+        saved = SavedTask(self.materials.problem.kind, self.setup.labels, settings)
+        start = self.materials.start
+        return Bundle(self.network.config, start.tokenizer, params, saved, family=start.family)
+
+    def _batches(self) -> Batches:
+        trial = self.trial
+        items = self.task.items(self.materials.data.cases["train"], self.setup)
+        if not items:
+            raise UserError("Nothing in the training set can be trained on.")
+        total = trial.steps * trial.batch_size if trial.steps else round(trial.epochs * len(items))
+        if not total:
+            raise UserError(f"epochs={trial.epochs} is too few to train on even one of {len(items):,} examples.")
+        return Batches(items, total, trial.batch_size, trial.run.seed, self.network.config.hidden_size, trial.pack)
+
+    def _initial_params(self) -> Params:
+        """Each part of the start that fits. Its output layer is kept only for the same task: training in stages."""
+        start, kind = self.materials.start, self.materials.problem.kind
+        same_task = start.task is not None and start.task.kind == kind and start.task.labels == self.setup.labels
+
+        def fits(name: str) -> bool:
+            if name == "encoder":  # Its vocabulary is not padded yet.
+                return True
+            if name == self.network.output.name and not same_task:
+                return False
+            return jax.tree.map(np.shape, start.params[name]) == jax.tree.map(np.shape, self.shapes[name])
+
+        kept = {name: part for name, part in start.params.items() if name in self.shapes and fits(name)}
+        return parameters.start_from(kept, self.shapes, self.network.config, self.trial.run.seed)
+
+    def _begin(self, batches: Batches, place: workdir.Workdir, done: int) -> loop.Work:
+        settings, mesh = self.trial.run, self.mesh
+        accumulation = settings.accumulation or self._accumulation(batches)
+        multiple = sharding.replicas(mesh.shape) * accumulation
+        most_rows = int(batches.row_counts(multiple).max())
+        length = batches.layout.length
+        log.info(
+            "%d steps of %d, packed into at most %d rows of %d that are %.0f%% full, on %d device(s) of %d host(s), "
+            "in %d micro-batch(es).",
+            *(batches.steps, self.trial.batch_size, most_rows, length, 100 * batches.fill(multiple)),
+            *(mesh.size, hosts.count(), accumulation),
+        )
+        config, execution = self.network.config, self.network.execution
+        attention = attention_choice.choose(
+            settings.attention,
+            config,
+            execution,
+            mesh,
+            most_rows // accumulation,
+            length,
+            place.path / "attention.json",
+        )
+        network = self.network.clone(execution=dataclasses.replace(execution, attention=attention))
+        loss = make_loss(self.task, network, self.setup)
+        step = make_step(loss, settings.optimizer, mesh, execution.dtype, accumulation)
+        put = functools.partial(sharding.put_whole, shardings=sharding.batch_sharding(mesh))
+        return loop.Work(step, map(put, batches.from_step(done, multiple)), self.scorer.evaluate)
+
+    def _accumulation(self, batches: Batches) -> int:
+        """The fewest micro-batches that are expected to fit in memory. Empty rows make any number divide the batch."""
+        if self.task.couples_rows:
+            return 1
+        replicas = sharding.replicas(self.mesh.shape)
+        most_rows = int(batches.row_counts(replicas).max())
+        limit = memory.HEADROOM * min(hosts.each(lambda: hardware.memory(self.mesh.local_devices[0])))
+        for count in range(1, most_rows // replicas):
+            shape = memory.BatchShape(rows.round_up(most_rows, replicas * count), batches.layout.length)
+            if memory.step_bytes(self.passes, shape, self.network.execution, self.mesh.shape, count) <= limit:
+                return count
+        return most_rows // replicas
 
 
-@dataclasses.dataclass
-class _Scorer:
-    config: ConfigDict
-    data: Splits
-    setup: base.Setup  # With the null threshold last chosen on dev, if that is tuned.
-    forward: Callable[[Params, Sequence[base.Tokens]], list[np.ndarray]]
-    dev: list[base.Prediction] | None = None  # From the last evaluation, which the loop makes after its last step.
-
-    def evaluate(self, params: Params) -> Results:
-        self.dev = self._predict(params, "dev")
-        if self.config.task.tune_threshold and "null_odds" in self.dev[0]:
-            threshold = span.best_threshold(self.data.examples["dev"], self.dev)
-            log.info("The null threshold with the best dev F1 is %.4f.", threshold)
-            self.dev = [span.choose(prediction, threshold) for prediction in self.dev]
-            settings = dataclasses.replace(self.setup.settings, null_threshold=threshold)
-            self.setup = dataclasses.replace(self.setup, settings=settings)
-        return {"eval": self._score("dev", self.dev)}
-
-    def write_all(self, params: Params, folder: files.Path) -> Results:
-        if self.dev is None:  # The run was resumed from its last step.
-            self.evaluate(params)
-        others = [split for split in self.data.examples if split not in ("train", "dev")]
-        predictions = {"dev": self.dev or []} | {split: self._predict(params, split) for split in others}
-        labelled = [split for split in predictions if self.data.examples[split][0].label is not None]
-        results = {split: self._score(split, predictions[split]) for split in labelled}
-
-        def write() -> None:
-            for split, predicted in predictions.items():
-                outputs.write(folder, self.config.task.kind, split, self.data.examples[split], predicted)
-                if self.config.task.glue:
-                    outputs.write_submission(folder, self.config.task.glue, split, predicted)
-            files.write_json(folder / RESULTS, results)
-
-        hosts.first(write)
-        return results
-
-    def _predict(self, params: Params, split: str) -> list[base.Prediction]:
-        model = base.Model(self.setup, functools.partial(self.forward, params))
-        return TASKS[self.config.task.kind].predict(self.data.examples[split], [model])
-
-    def _score(self, split: str, predictions: Sequence[base.Prediction]) -> dict[str, float]:
-        return TASKS[self.config.task.kind].score(self.data.examples[split], predictions, self.data.labels)
-
-
-def _head(config: ConfigDict, encoder: ModelConfig) -> Head:
-    """A left-to-right model's [CLS] sees nothing, and ModernBERT's recipe never trains it to stand for a text."""
-    pooling = config.head.pooling
-    if pooling == "auto":
-        pooling = "last" if encoder.causal else "mean" if encoder.pre_norm else "cls"
-    if pooling == "cls" and encoder.causal:
+def _head(problem: Problem, encoder: ModelConfig) -> Head:
+    """A left-to-right model's first token sees nothing, and ModernBERT's recipe never trains it to stand for a text."""
+    head = problem.head
+    if problem.auto_pooling and encoder.causal:
+        return dataclasses.replace(head, pooling="last")
+    if problem.auto_pooling and encoder.pre_norm:
+        return dataclasses.replace(head, pooling="mean")
+    if head.pooling == "cls" and encoder.causal:
         raise UserError("head.pooling=cls would read a token that sees nothing in a left-to-right model. Use last.")
-    return pick(Head, config.head, pooling=pooling)
-
-
-def _stream(config: ConfigDict, items: Sequence[base.Item], encoder: ModelConfig) -> batches.Stream:
-    if not items:
-        raise UserError("Nothing in the training set can be trained on.")
-    total = config.steps * config.batch_size if config.steps else round(config.epochs * len(items))
-    if not total:
-        raise UserError(f"epochs={config.epochs} is too few to train on even one of {len(items):,} examples.")
-    return batches.Stream(items, total, config.batch_size, config.seed, encoder.hidden_size, config.data.pack)
-
-
-def _begin(
-    config: ConfigDict,
-    model: TaskModel,
-    optimizer: Optimizer,
-    mesh: Mesh,
-    stream: batches.Stream,
-    scorer: _Scorer,
-    place: workdir.Workdir,
-    done: int,
-) -> loop.Work:
-    accumulation = config.accumulation or _accumulation(model, mesh, stream)
-    multiple = sharding.replicas(mesh.shape) * accumulation
-    rows, length = int(stream.rows(multiple).max()), stream.layout.length
-    log.info(
-        "%d steps of %d, packed into at most %d rows of %d that are %.0f%% full, on %d device(s) of %d host(s), "
-        "in %d micro-batch(es).",
-        *(stream.steps, config.batch_size, rows, length, 100 * stream.fill(multiple), mesh.size, hosts.count()),
-        accumulation,
-    )
-    attention = attention_choice.choose(
-        config.attention,
-        model.config,
-        model.execution,
-        mesh,
-        rows // accumulation,
-        length,
-        place.path / "attention.json",
-    )
-    execution = dataclasses.replace(model.execution, attention=attention)
-    loss = losses.make_loss(model.clone(execution=execution))
-    step = make_step(loss, optimizer, mesh, execution.dtype, accumulation)
-    put = functools.partial(sharding.put_whole, shardings=sharding.batch_sharding(mesh))
-    return loop.Work(step, map(put, stream.batches(done, multiple)), scorer.evaluate)
-
-
-def _accumulation(model: TaskModel, mesh: Mesh, stream: batches.Stream) -> int:
-    """The fewest micro-batches that are expected to fit in memory."""
-    replicas = sharding.replicas(mesh.shape)
-    rows = int(stream.rows(replicas).max())
-    limit = memory.HEADROOM * min(hosts.each(lambda: hardware.memory(mesh.local_devices[0])))
-
-    def fits(parts: int) -> bool:
-        shape = memory.BatchShape(batches.round_up(rows, replicas * parts), stream.layout.length)
-        return memory.step_bytes([Pass(model.config)], shape, model.execution, mesh.shape, parts) <= limit
-
-    return next(filter(fits, range(1, rows // replicas)), rows // replicas)
-
-
-def _initial_params(start: Bundle, model: TaskModel, shapes: Params, labels: Sequence[str], seed: int) -> Params:
-    """Each part of `start` that fits. Its output layer is kept only for the same task, which is training in stages."""
-    same_task = start.task and (start.task.kind, start.task.labels) == (model.kind, tuple(labels))
-
-    def fits(name: str) -> bool:
-        if name == model.output_name and not same_task:
-            return False
-        return name == "encoder" or jax.tree.map(np.shape, start.params[name]) == jax.tree.map(np.shape, shapes[name])
-
-    kept = {name: part for name, part in start.params.items() if name in shapes and fits(name)}
-    return parameters.start_from(kept, shapes, model.config, seed)
+    return head
 
 
 def _placeholder(leaf: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -1,144 +1,178 @@
-"""The paper's protocol: a grid of runs with the best chosen on dev, and that for each of GLUE's tasks."""
+"""The paper's protocol: a grid of trials with the best chosen on dev, and that for each of GLUE's tasks."""
 
-import copy
-import itertools
+import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ml_collections import ConfigDict
-
-from bertjax.config import as_dict, stock
-from bertjax.data.labelled.sources import Data
 from bertjax.errors import UserError
-from bertjax.finetuning import run as finetuning
-from bertjax.finetuning.run import RESULTS, Inputs, Results
+from bertjax.finetuning import outputs
+from bertjax.finetuning import run as one_trial
+from bertjax.finetuning.outputs import RESULTS, Outputs, Results
+from bertjax.finetuning.run import Materials
+from bertjax.finetuning.settings import Glue, Sweep, Trial
 from bertjax.interop import huggingface
 from bertjax.system import files, hosts
-from bertjax.tasks import outputs, splits
-from bertjax.tasks.base import pick
+from bertjax.tasks import splits
 from bertjax.training import workdir
 
-GLUE_TASKS = ("mnli", "qqp", "qnli", "sst2", "cola", "stsb", "mrpc", "rte", "wnli")
-
-_AXES = {"learning_rate": "learning_rates", "batch_size": "batch_sizes", "epochs": "epochs"}
-_METRICS = {
-    "classification": ("accuracy", "f1", "matthews"),
-    "regression": ("spearman", "pearson"),
-    "span": ("f1", "exact_match"),
-    "choice": ("accuracy",),
-    "tagging": ("f1", "precision", "recall"),
-}
+_TRIALS = "trials"
+_DIVERGED = "diverged.json"  # In a trial's workdir, so that a sweep that is run again does not repeat the failure.
+_VARIED = ("learning_rate", "batch_size", "epochs", "seed")
 
 log = logging.getLogger(__name__)
 
 
-def run(config: ConfigDict, folder: files.PathLike) -> None:
-    if config.sweep.glue_tasks:
-        _glue(config, folder)
+class _AllDiverged(UserError):
+    """A sweep has no model to offer."""
+
+
+def run(plan: Sweep | Glue, folder: files.PathLike) -> None:
+    if isinstance(plan, Glue):
+        _glue(plan, folder)
         return
-    for split, scores in _best_of_grid(config, folder).items():
+    for split, scores in _sweep(plan, folder).items():
         log.info("%s: %s", split, "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
 
 
-def _best_of_grid(config: ConfigDict, folder: files.PathLike) -> Results:
-    """Each run has a workdir in trials/. The best one's model, results and predictions are copied up."""
-    trials = dict(_trials(config))
-    inputs = Inputs.load(config)
-    if len(trials) == 1:
-        return finetuning.run(trials.popitem()[1], inputs, folder)
-    metric = _metric(config, inputs.data.labels)
+def _sweep(sweep: Sweep, folder: files.PathLike) -> Results:
+    """Each trial has a workdir in trials/, unless it is the only one. The best one's outputs are copied up."""
+    materials = Materials.load(sweep.problem)
+    # The grid is no part of a trial, so that it may grow or shrink around the finished ones.
+    trials = [_forgetting(trial, "sweep") for trial in sweep.trials]
+    if len(trials) == 1 and not hosts.first((files.path(folder) / _TRIALS).exists):
+        return one_trial.run(materials, trials[0], folder)
+
+    metric = _metric(sweep, materials.data.labels)
+    trials = [_forgetting(trial, "task.metric") for trial in trials]
     with workdir.claim(folder) as place:
-        place.record(as_dict(config), inputs.fingerprints)
-        results = {}
-        for number, (name, trial) in enumerate(trials.items(), 1):
-            log.info("Run %d of %d: %s", number, len(trials), name)
-            results[name] = finetuning.run(trial, inputs, place.path / "trials" / name)
-        best = max(results, key=lambda name: results[name]["dev"][metric])
+        hosts.first(lambda: _refuse_single_run(place))
+        place.record(_forgetting(trials[0], *_VARIED).recorded, materials.fingerprints)
+        results, failures = {}, {}
+        for number, trial in enumerate(trials, 1):
+            log.info("Run %d of %d: %s", number, len(trials), trial.name)
+            outcome = _attempt(materials, trial, place.path / _TRIALS / trial.name)
+            if isinstance(outcome, str):
+                log.warning("%s diverged, and is left out. %s.", trial.name, outcome)
+                failures[trial.name] = outcome
+            else:
+                results[trial.name] = outcome
+
+        best = max(results, key=lambda name: results[name]["dev"][metric], default=None)
+        summary = {"metric": metric, "best": best, "trials": results, "failed": failures}
+        hosts.first(lambda: files.write_json(place.path / "sweep.json", summary))
+        if best is None:
+            raise _AllDiverged(f"Every trial in {place.path} diverged. Add lower rates to sweep.learning_rates.")
         log.info("The best dev %s is that of %s.", metric, best)
-
-        def publish() -> None:
-            source = place.path / "trials" / best
-            files.write_json(place.path / "sweep.json", {"metric": metric, "best": best, "trials": results})
-            for pattern in ("*predictions.json*", "*null_odds.json", RESULTS, f"{outputs.SUBMISSION}/*", "model/*"):
-                _copy(source, place.path, pattern)
-
-        hosts.first(publish)
+        hosts.first(lambda: _publish(Outputs(place.path / _TRIALS / best, sweep.problem, materials.data), place))
     return results[best]
 
 
-def _trials(config: ConfigDict) -> Iterator[tuple[str, ConfigDict]]:
-    axes = {}
-    for key, name in _AXES.items():
-        # A flag for one value outranks a grid that came with the config file.
-        values = () if key in config.flags and f"sweep.{name}" not in config.flags else config.sweep[name]
-        whole = key == "batch_size"
-        if not all(isinstance(value, int if whole else int | float) and 0 < value < 1e9 for value in values):
-            raise UserError(f"sweep.{name}={values} must be positive {'whole ' * whole}numbers, with commas between.")
-        axes[key] = values or (config[key],)
-    if config.sweep.restarts < 1:
-        raise UserError(f"sweep.restarts={config.sweep.restarts} counts the runs of each setting, so it is at least 1.")
-    axes["seed"] = [(config.seed + restart) % 2**32 for restart in range(config.sweep.restarts)]
-    for values in itertools.product(*axes.values()):
-        trial = copy.deepcopy(config)
-        trial.update(dict(zip(axes, values, strict=True)))
-        yield "rate{:g}-batch{}-epochs{:g}-seed{}".format(*values), trial
+def _forgetting(trial: Trial, *keys: str) -> Trial:
+    """The trial, without these keys among those that tell it from another."""
+
+    def without(section: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        return {
+            name: without(value, f"{prefix}{name}.") if isinstance(value, Mapping) else value
+            for name, value in section.items()
+            if prefix + name not in keys
+        }
+
+    return dataclasses.replace(trial, recorded=without(trial.recorded, ""))
 
 
-def _metric(config: ConfigDict, labels: tuple[str, ...]) -> str:
-    allowed = _METRICS["regression" if len(labels) == 1 else config.task.kind]
-    if config.task.metric not in ("", *allowed):
-        raise UserError(f"task.metric={config.task.metric!r} is not one of this task's: {', '.join(allowed)}.")
-    return config.task.metric or allowed[0]
+def _metric(sweep: Sweep, labels: Sequence[str]) -> str:
+    allowed = sweep.problem.task.metrics(labels)
+    if sweep.metric not in ("", *allowed):
+        raise UserError(f"task.metric={sweep.metric!r} is not one of this task's: {', '.join(allowed)}.")
+    return sweep.metric or allowed[0]
 
 
-def _glue(config: ConfigDict, folder: files.PathLike) -> None:
-    if unknown := [task for task in config.sweep.glue_tasks if task not in GLUE_TASKS]:
-        raise UserError(f"sweep.glue_tasks has {unknown[0]!r}, which is not one of {', '.join(GLUE_TASKS)}.")
-    if not config.data.path:
-        raise UserError("data.path is empty. Give the folder that holds CoLA/, SST-2/ and the rest, or tfds:glue.")
-    tasks = {name: _glue_task(config, name) for name in config.sweep.glue_tasks}
-    for task in tasks.values():  # A bad file in the last task should not wait for the others to train.
-        splits.read(task.task.kind, pick(Data, task.data))
+def _refuse_single_run(place: workdir.Workdir) -> None:
+    has_progress = place.model.exists() or (place.checkpoints.exists() and any(place.checkpoints.iterdir()))
+    if place.blueprint.exists() and has_progress:
+        raise UserError(
+            f"{place.path} holds a single run, whose model a sweep would replace. Choose another --workdir. To keep "
+            f"that run as one of the trials, move it to {_TRIALS}/rateR-batchB-epochsE-seedS there."
+        )
+
+
+def _attempt(materials: Materials, trial: Trial, folder: files.Path) -> Results | str:
+    """A trial's results, or else how it diverged. Any other error would meet the other trials too, so it is raised."""
+    marker = folder / _DIVERGED
+    identity = {"config": trial.recorded, "fingerprints": materials.fingerprints}
+    earlier = hosts.first(lambda: files.read_json(marker) if marker.exists() else None)
+    if earlier and earlier["trial"] == identity:
+        return earlier["reason"]
+    if earlier:
+        hosts.first(marker.unlink)
+    try:
+        return one_trial.run(materials, trial, folder)
+    except UserError as error:
+        reason = _divergence(error)
+        if reason is None:
+            raise
+        hosts.first(lambda: files.write_json(marker, {"reason": reason, "trial": identity}))
+        return reason
+
+
+def _divergence(error: UserError) -> str | None:
+    """What the loop saw, if this is its report of a run that diverged."""
+    reason, is_divergence, _advice = str(error).partition(", so training stopped")
+    return reason if is_divergence else None
+
+
+def _publish(best: Outputs, place: workdir.Workdir) -> None:
+    """A model's config marks it as complete, so that goes first and comes back last."""
+    (place.model / huggingface.CONFIG).unlink(missing_ok=True)
+    for name in best.names():
+        _copy(best.folder / name, place.path / name)
+    model = workdir.Workdir(best.folder).model
+    for file in sorted(model.iterdir(), key=lambda file: file.name == huggingface.CONFIG):
+        _copy(file, place.model / file.name)
+
+
+def _glue(glue: Glue, folder: files.PathLike) -> None:
+    metrics = {}
+    for name, sweep in glue.sweeps.items():  # A bad file in the last task should not wait for the others to train.
+        metrics[name] = _metric(sweep, splits.read(sweep.problem.task, sweep.problem.data).labels)
     with workdir.claim(folder) as place:
-        results = {name: _best_of_grid(task, place.path / name) for name, task in tasks.items()}
-        table = _table(config.init, tasks, results)
+        results = {}
+        for name, sweep in glue.sweeps.items():
+            try:
+                results[name] = _sweep(sweep, place.path / name)
+            except UserError as error:
+                if not isinstance(error, _AllDiverged) and _divergence(error) is None:
+                    raise
+                log.warning("%s has no model. %s", name, error)
+        table = _table(glue, metrics, results)
 
         def publish() -> None:
-            for name in tasks:
-                _copy(place.path / name, place.path, f"{outputs.SUBMISSION}/*")
+            for name in results:
+                for file in (place.path / name).glob(f"{outputs.SUBMISSION}/*"):
+                    _copy(file, place.path / outputs.SUBMISSION / file.name)
             files.write_json(place.path / RESULTS, results)
             files.write_text(place.path / "glue.md", table)
 
         hosts.first(publish)
     log.info("GLUE dev scores, also in %s:\n%s", place.path / "glue.md", table)
+    if failed := [name for name in glue.sweeps if name not in results]:
+        raise UserError(f"Every trial of {', '.join(failed)} diverged. Try lower rates in sweep.learning_rates.")
 
 
-def _glue_task(config: ConfigDict, name: str) -> ConfigDict:
-    """`config`, with one task's own `task.*` and `data.*` keys wherever no flag has set them."""
-    own, merged = stock(f"finetune/{name}.py"), copy.deepcopy(config)
-    for section in ("task", "data"):
-        merged[section].update({k: v for k, v in own[section].items() if f"{section}.{k}" not in config.flags})
-    dataset, at, data_dir = config.data.path.partition("@")
-    in_tfds = dataset.startswith("tfds:")
-    merged.data.path = f"{dataset}/{name}{at}{data_dir}" if in_tfds else f"{config.data.path}/{own.task.glue}"
-    merged.sweep.glue_tasks = ()
-    return merged
-
-
-def _table(model: str, tasks: Mapping[str, ConfigDict], results: Mapping[str, Results]) -> str:
+def _table(glue: Glue, metrics: Mapping[str, str], results: Mapping[str, Results]) -> str:
     """As the paper's Table 1, in whose average MNLI's two sets each count once."""
-    scores = {
-        task.task.glue: [100 * found[task.task.metric] for split, found in results[name].items() if "dev" in split]
-        for name, task in tasks.items()
-    }
-    counted = [score for values in scores.values() for score in values]
-    scores["Average"] = [sum(counted) / len(counted)]
-    cells = ["/".join(f"{score:.1f}" for score in values) for values in scores.values()]
-    rows = [["Model", *scores], ["---"] * (len(scores) + 1), [model, *cells]]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    header, cells, all_scores = [], [], []
+    for name, sweep in glue.sweeps.items():
+        scores = [100 * found[metrics[name]] for split, found in results.get(name, {}).items() if "dev" in split]
+        header.append(sweep.problem.glue)
+        cells.append("/".join(f"{score:.1f}" for score in scores) or "diverged")
+        all_scores += scores
+    average = f"{sum(all_scores) / len(all_scores):.1f}" if len(results) == len(glue.sweeps) else "none"
+    model = next(iter(glue.sweeps.values())).problem.init
+    lines = [["Model", *header, "Average"], ["---"] * (len(header) + 2), [model, *cells, average]]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _copy(source: files.Path, destination: files.Path, pattern: str) -> None:
-    # A model's config marks it as complete, so that goes last.
-    for file in sorted(source.glob(pattern), key=lambda file: file.name == huggingface.CONFIG):
-        files.write_bytes(destination / str(file.relative_to(source)), file.read_bytes())
+def _copy(source: files.Path, destination: files.Path) -> None:
+    files.write_bytes(destination, source.read_bytes())

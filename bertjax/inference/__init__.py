@@ -1,1 +1,7 @@
-"""What `predict` and `bertjax.load` do."""
+"""Prediction.
+
+`model.py` has the public `Model`, and `command.py` reads and writes the `predict` command's files. What a model can be
+asked for, the values of `predict --task`, are its *modes*: `pretrained.py` has those of any model, and `fine_tuned.py`
+makes one of each task. `loaded.py` is what they share. They compute through `network.py`, which hands the pure
+functions of `forwards.py` to `runner.py`. Only those last three import JAX.
+"""

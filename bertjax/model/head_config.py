@@ -1,4 +1,4 @@
-"""What sits between the encoder and a task's output layer."""
+"""A task's head: its output layer, and what sits between that and the encoder."""
 
 import dataclasses
 
@@ -11,10 +11,20 @@ ONE_LAYER = {"last": -1, "second_to_last": -2, "embeddings": 0}
 
 
 @dataclasses.dataclass(frozen=True)
+class Output:
+    """The part of a head that its task decides."""
+
+    size: int | None  # The number of logits. None adds no layer at all, and gives the encoder's own vectors.
+    pools: bool  # Whether there is one output for each example, or else one for each token.
+    name: str = "classifier"  # Of the layer's parameters.
+    has_dropout: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
 class Head:
     """The `head.*` keys. The defaults are the paper's fine-tuning, and transformers'."""
 
-    pooling: str = "cls"  # How a whole input becomes one vector, for classification and choice.
+    pooling: str = "cls"  # How an example becomes one vector, in a head that pools.
     features: str = "last"
     freeze_encoder: bool = False
     bilstm_layers: int = 0

@@ -7,12 +7,19 @@ import jax.numpy as jnp
 from bertjax.model import dropout
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
-from bertjax.model.head_config import ONE_LAYER, SEVERAL_LAYERS, Head
+from bertjax.model.head_config import ONE_LAYER, SEVERAL_LAYERS, Head, Output
 from bertjax.model.heads import Transform, pool
 from bertjax.model.layers import UNSET, Batch, dense, gather
 
-# [rows, inputs]: where each of a row's packed inputs begins and ends.
+# [rows, examples]: where each of a row's packed examples begins and ends.
 POSITIONS = ("first_positions", "last_positions")
+
+
+def membership(batch: Batch) -> jax.Array:
+    """bool [rows, examples, length]: which tokens each of a row's examples has."""
+    firsts, lasts = (jnp.asarray(batch[name])[..., None] for name in POSITIONS)
+    places = jnp.arange(batch["input_ids"].shape[1])
+    return (firsts <= places) & (places <= lasts)
 
 
 class LSTM(nn.Module):
@@ -29,8 +36,9 @@ class LSTM(nn.Module):
         continues = example_ids == jnp.roll(example_ids, -1 if self.reverse else 1, axis=1)
 
         def advance(state: tuple[jax.Array, jax.Array], token: tuple[jax.Array, jax.Array]) -> tuple[tuple, jax.Array]:
-            cell, hidden = (jnp.where(token[1][:, None], part, 0) for part in state)
-            gates = (token[0] + hidden @ recurrent).astype(jnp.float32)
+            from_input, keeps_state = token
+            cell, hidden = (jnp.where(keeps_state[:, None], part, 0) for part in state)
+            gates = (from_input + hidden @ recurrent).astype(jnp.float32)
             write, forget, content, read = jnp.split(gates, 4, axis=-1)
             cell = jax.nn.sigmoid(forget + 1) * cell + jax.nn.sigmoid(write) * jnp.tanh(content)
             hidden = (jax.nn.sigmoid(read) * jnp.tanh(cell)).astype(self.dtype)
@@ -38,7 +46,8 @@ class LSTM(nn.Module):
 
         zeros = jnp.zeros((inputs.shape[0], self.size))
         by_time = projected.swapaxes(0, 1), continues.swapaxes(0, 1)
-        return jax.lax.scan(advance, (zeros, zeros.astype(self.dtype)), by_time, reverse=self.reverse)[1].swapaxes(0, 1)
+        _, outputs = jax.lax.scan(advance, (zeros, zeros.astype(self.dtype)), by_time, reverse=self.reverse)
+        return outputs.swapaxes(0, 1)
 
 
 class BiLSTM(nn.Module):
@@ -66,59 +75,79 @@ class LayerSum(nn.Module):
         return jnp.tensordot(weights.astype(layers.dtype), layers, 1)
 
 
-class TaskModel(nn.Module):
-    """Float32 logits: [rows, inputs, outputs] for classification and choice, else [rows, length, outputs]."""
+class TaskNetwork(nn.Module):
+    """Float32 logits: [rows, examples, outputs] if the head pools, else [rows, length, outputs]."""
 
     config: ModelConfig
-    kind: str
-    labels: int
+    output: Output
     head: Head
     execution: Execution = Execution()
 
     @property
     def pools(self) -> bool:
-        return self.kind in ("classification", "choice")
+        return self.output.pools
 
     @property
     def output_name(self) -> str:
-        return "span" if self.kind == "span" else "classifier"
+        return self.output.name
 
     @nn.compact
     def __call__(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
         config, head, execution = self.config, self.head, self.execution
-        firsts, lasts = (jnp.asarray(batch[name]) for name in POSITIONS)
-        one_token = self.pools and head.pooling != "mean"
-        wanted = (lasts if head.pooling == "last" else firsts) if one_token and not head.bilstm_layers else None
-        hidden = self._features(batch, None if head.freeze_encoder else keys, wanted)
+        hidden = self._vectors(batch, keys)
+        if self.output.size is None:
+            return hidden.astype(jnp.float32)
 
-        if head.bilstm_layers:
-            bilstm_keys = dropout.site(keys, config.num_hidden_layers + 2)
-            hidden = BiLSTM(head, execution.dtype, name="bilstm")(hidden, batch["example_ids"], bilstm_keys)
-            if one_token:  # Each direction is read where it has seen the whole input.
-                forward, backward = jnp.split(hidden, 2, axis=-1)
-                hidden = jnp.concatenate([gather(forward, lasts), gather(backward, firsts)], axis=-1)
-        if self.pools and not one_token:
-            places = jnp.arange(hidden.shape[1])
-            inside = (firsts[..., None] <= places) & (places <= lasts[..., None])
-            hidden = (inside / inside.sum(-1, keepdims=True)) @ hidden
         if head.features == "last" and not head.bilstm_layers:
             if config.pre_norm:
                 hidden = Transform(config, execution, name="transform")(hidden)
             elif self.pools:
                 hidden = pool(config, execution, hidden)
-
-        if self.kind != "span":  # The original's span head has no dropout.
+        if self.output.has_dropout:
             hidden = dropout.apply(hidden, head.dropout, dropout.site(keys, config.num_hidden_layers + 1))
-        outputs = {"span": 2, "choice": 1}.get(self.kind, self.labels)
-        return dense(config, outputs, "float32", self.output_name, use_bias=True)(hidden)
+        return dense(config, self.output.size, "float32", self.output.name, use_bias=True)(hidden)
+
+    def _vectors(self, batch: Batch, keys: jax.Array | None) -> jax.Array:
+        """One for each example if the head pools, else one for each token."""
+        head = self.head
+        firsts, lasts = (jnp.asarray(batch[name]) for name in POSITIONS)
+        encoder_keys = None if head.freeze_encoder else keys
+        reads_one_token = self.pools and head.pooling != "mean"
+        if reads_one_token and not head.bilstm_layers:  # The encoder's last layer then computes only those tokens.
+            return self._features(batch, encoder_keys, lasts if head.pooling == "last" else firsts)
+
+        hidden = self._features(batch, encoder_keys, None)
+        if head.bilstm_layers:
+            bilstm_keys = dropout.site(keys, self.config.num_hidden_layers + 2)
+            hidden = BiLSTM(head, self.execution.dtype, name="bilstm")(hidden, batch["example_ids"], bilstm_keys)
+        if reads_one_token:  # Each direction is read where it has seen the whole example.
+            forward, backward = jnp.split(hidden, 2, axis=-1)
+            return jnp.concatenate([gather(forward, lasts), gather(backward, firsts)], axis=-1)
+        if self.pools:
+            inside = membership(batch)
+            return (inside / inside.sum(-1, keepdims=True)) @ hidden
+        return hidden
 
     def _features(self, batch: Batch, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
-        encoder, features = Encoder(self.config, self.execution, name="encoder"), self.head.features
+        encoder = Encoder(self.config, self.execution, name="encoder")
+        features = self.head.features
         if features == "last":
             return encoder(batch, keys, positions)
         layers = encoder.all_layers(batch, keys)
         if features in ONE_LAYER:
             return gather(layers[ONE_LAYER[features]], positions)
-        layers = layers[1:][SEVERAL_LAYERS[features]]
-        joined = LayerSum(name="layer_sum")(layers) if features.startswith("sum") else jnp.concatenate(list(layers), -1)
-        return gather(joined, positions)
+        blocks = layers[1:][SEVERAL_LAYERS[features]]
+        if features.startswith("sum"):
+            return gather(LayerSum(name="layer_sum")(blocks), positions)
+        return gather(jnp.concatenate(list(blocks), axis=-1), positions)
+
+
+def TaskModel(config: ModelConfig, kind: str, labels: int, head: Head) -> TaskNetwork:
+    """The network of one of transformers' four task classes, for comparisons with them."""
+    outputs = {
+        "classification": Output(labels, pools=True),
+        "choice": Output(1, pools=True),
+        "tagging": Output(labels, pools=False),
+        "span": Output(2, pools=False, name="span", has_dropout=False),
+    }
+    return TaskNetwork(config, outputs[kind], head)

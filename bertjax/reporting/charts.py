@@ -9,7 +9,9 @@ import numpy as np
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 280, 56, 16, 30, 36
+_WIDTH, _HEIGHT = 480, 280
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 16, 30, 36  # Margins.
+_LEGEND_WIDTH = 170
 _MOST_POINTS = 600
 
 
@@ -37,8 +39,9 @@ def line_chart(title: str, lines: Sequence[Line], marks: Sequence[Mark] = (), le
     drawn = [(line, points) for line in lines if len(points := _thinned(line.points))]
     if not drawn:
         return ""
-    everything = np.concatenate([points for _, points in drawn])
-    x_ticks, y_ticks = _ticks(0, everything[:, 0].max()), _ticks(everything[:, 1].min(), everything[:, 1].max())
+    steps, values = np.concatenate([points for _, points in drawn]).T
+    x_ticks = _ticks(0, steps.max())
+    y_ticks = _ticks(values.min(), values.max())
 
     def x(value: float) -> float:
         return round(np.interp(value, [0, x_ticks[-1]], [_LEFT, _WIDTH - _RIGHT]), 1)
@@ -63,7 +66,7 @@ def line_chart(title: str, lines: Sequence[Line], marks: Sequence[Mark] = (), le
             parts.append(f'<circle cx="{x(step)}" cy="{y(value)}" r="2.5" fill="{line.colour}">{tip}</circle>')
         if legend:
             parts.append(_text(_WIDTH + 4, _TOP + 8 + 16 * index, line.label, f'fill="{line.colour}"'))
-    return _svg(_WIDTH + 170 * legend, _HEIGHT, title, parts)
+    return _svg(_WIDTH + _LEGEND_WIDTH if legend else _WIDTH, _HEIGHT, title, parts)
 
 
 def heat_map(title: str, weights: np.ndarray, labels: Sequence[str]) -> str:

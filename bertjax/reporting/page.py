@@ -2,16 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from typing import Any
 
 from bertjax.errors import UserError
-from bertjax.interop import loader
+from bertjax.interop import huggingface, loader
 from bertjax.reporting import charts, probes
 from bertjax.system import files
 from bertjax.training import metrics
 
+_HELD_OUT = ("eval", "dev")
 _TITLES = {
     "loss": "Loss",
     "masked_lm_loss": "Masked-LM loss",
@@ -44,12 +45,13 @@ class Run:
     path: files.Path
     colour: str
     config: dict[str, Any]
-    rows: list[dict[str, Any]]
+    logged: list[dict[str, Any]]  # The lines of metrics.jsonl.
 
 
 def write(workdirs: Sequence[str], output: str) -> None:
     names = [files.path(name).name for name in workdirs]
-    names = names if len(set(names)) == len(names) and all(names) else list(workdirs)
+    if len(set(names)) < len(names) or not all(names):
+        names = list(workdirs)
     runs = [_read(*run) for run in zip(names, workdirs, itertools.cycle(charts.COLOURS))]
     legend = "Lines with dots are held-out text. A dashed rule ends a phase, and a dotted rule marks a restart."
     body = [
@@ -78,42 +80,47 @@ def _read(name: str, workdir: str, colour: str) -> Run:
 
 
 def _overview(runs: Sequence[Run]) -> str:
-    def cells(run: Run) -> list[str]:
-        model = run.config["model"]
-        held_out = [row for row in run.rows if row["split"] in ("eval", "dev")]
-        scores = [
-            (key, value) for row in held_out[-1:] for key, value in row.items() if key not in ("split", "step", "phase")
-        ]
-        return [
-            f'<b style="color:{run.colour}">{escape(run.name)}</b>',
-            "finished" if (run.path / "model" / "config.json").exists() else "unfinished",
-            f"{max((row['step'] for row in run.rows), default=0):,}",
-            escape(f"{model.get('num_hidden_layers')} x {model.get('hidden_size')}"),
-            escape(", ".join(f"{key} {value:.3f}" for key, value in scores)),
-        ]
+    header = [f"<b>{name}</b>" for name in ("Run", "State", "Step", "Model", "Latest evaluation")]
+    return _table([header, *map(_summary, runs)])
 
-    return _table(
-        [["<b>Run</b>", "<b>State</b>", "<b>Step</b>", "<b>Model</b>", "<b>Latest evaluation</b>"], *map(cells, runs)]
-    )
+
+def _summary(run: Run) -> list[str]:
+    model = run.config["model"]
+    last_step = max((entry["step"] for entry in run.logged), default=0)
+    evaluations = [entry for entry in run.logged if entry["split"] in _HELD_OUT]
+    latest = evaluations[-1] if evaluations else {}
+    scores = [f"{key} {value:.3f}" for key, value in latest.items() if key not in ("split", "step", "phase")]
+    return [
+        f'<b style="color:{run.colour}">{escape(run.name)}</b>',
+        "finished" if huggingface.is_complete(run.path / "model") else "unfinished",
+        f"{last_step:,}",
+        escape(f"{model.get('num_hidden_layers')} x {model.get('hidden_size')}"),
+        escape(", ".join(scores)),
+    ]
 
 
 def _chart(runs: Sequence[Run], key: str, title: str) -> str:
-    lines, marks = [], []
-    for run in runs:
-        rows = [row for row in run.rows if row.get(key) is not None]
-        splits = dict.fromkeys(row["split"] for row in rows)
-        for split in splits:
-            points = [(row["step"], row[key]) for row in rows if row["split"] == split]
-            faint = len(splits) > 1 and split not in ("eval", "dev")
-            lines.append(charts.Line(f"{run.name} {split}", points, run.colour, dotted=split != "train", faint=faint))
-        for before, after in itertools.pairwise(run.rows):
-            if after["phase"] != before["phase"]:
-                marks.append(
-                    charts.Mark(before["step"], f"{run.name}: phase {before['phase']} ends", run.colour, "6 4")
-                )
-        for start in metrics.read(run.path / "starts.jsonl")[1:]:
-            marks.append(charts.Mark(start["step"], f"{run.name}: restarted at {start['step']}", run.colour, "1 3"))
+    lines = [line for run in runs for line in _lines(run, key)]
+    marks = [mark for run in runs for mark in _marks(run)]
     return charts.line_chart(title, lines, marks)
+
+
+def _lines(run: Run, key: str) -> Iterator[charts.Line]:
+    """One for each split that has this metric. Where there are several, the held-out one stands out."""
+    entries = [entry for entry in run.logged if entry.get(key) is not None]
+    splits = dict.fromkeys(entry["split"] for entry in entries)
+    for split in splits:
+        points = [(entry["step"], entry[key]) for entry in entries if entry["split"] == split]
+        faint = len(splits) > 1 and split not in _HELD_OUT
+        yield charts.Line(f"{run.name} {split}", points, run.colour, dotted=split != "train", faint=faint)
+
+
+def _marks(run: Run) -> Iterator[charts.Mark]:
+    for before, after in itertools.pairwise(run.logged):
+        if after["phase"] != before["phase"]:
+            yield charts.Mark(before["step"], f"{run.name}: phase {before['phase']} ends", run.colour, dashes="6 4")
+    for start in metrics.read(run.path / "starts.jsonl")[1:]:
+        yield charts.Mark(start["step"], f"{run.name}: restarted at {start['step']}", run.colour, dashes="1 3")
 
 
 def _details(run: Run) -> str:
@@ -126,7 +133,7 @@ def _details(run: Run) -> str:
         "Sentences": f"{corpus['sentences']:,}",
         "Tokens": f"{corpus['tokens']:,}",
         "Pieces a word": f"{corpus['pieces_per_word']:.2f}",
-        "[UNK]": f"{corpus['unknown_rate']:.2%}",
+        "Unknown pieces": f"{corpus['unknown_rate']:.2%}",
         "True pairs": f"{corpus['true_pair_share']:.1%}",
         "Epochs": f"{corpus['epochs']:,.2f}",
     }

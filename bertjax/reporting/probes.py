@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bertjax.data import rows
 from bertjax.interop.bundle import Bundle
 from bertjax.model import inspection, parameters
 from bertjax.model.heads import PreTraining
@@ -31,10 +32,10 @@ def probe(bundle: Bundle, sentences: Sequence[Sequence[int]]) -> Probe:
     """Hides two pieces of each sentence. A left-to-right model guesses them from the pieces before."""
     config, tokenizer = bundle.config, bundle.tokenizer
     params = parameters.resize_vocabulary(bundle.params, config.padded_vocab_size)
-    rows = [[tokenizer.cls_id, *ids[: config.max_position_embeddings - 2], tokenizer.sep_id] for ids in sentences]
-    shown = rows[0][:_MAP_TOKENS]
-    places = np.array([[len(row) // 3, 2 * len(row) // 3] for row in rows])
-    masked = _batch(rows) | {"masked_positions": places - config.causal}
+    examples = [rows.lay_out(tokenizer.template, ids, max_length=config.max_position_embeddings) for ids in sentences]
+    shown = dataclasses.replace(examples[0], input_ids=examples[0].input_ids[:_MAP_TOKENS])
+    places = np.array([_hidden_places(example) for example in examples])
+    masked = _batch(examples) | {"masked_positions": places - 1 if config.causal else places}
     if not config.causal:
         np.put_along_axis(masked["input_ids"], places, tokenizer.mask_id, axis=1)
 
@@ -45,25 +46,21 @@ def probe(bundle: Bundle, sentences: Sequence[Sequence[int]]) -> Probe:
         return best, inspection.attention_weights(config, params["encoder"], whole)[:, 0]
 
     (probabilities, ids), attention = jax.device_get(run(params, masked, _batch([shown])))
-    samples = [
-        Sample(
-            tokenizer.tokens(row),
-            {
-                int(place): list(zip(tokenizer.tokens(ids[at, slot]), probabilities[at, slot].tolist(), strict=True))
-                for slot, place in enumerate(places[at])
-            },
-        )
-        for at, row in enumerate(rows)
-    ]
-    return Probe(samples, tokenizer.tokens(shown), attention)
+    samples = []
+    for row, example in enumerate(examples):
+        guesses = {
+            place: list(zip(tokenizer.tokens(ids[row, slot]), probabilities[row, slot].tolist(), strict=True))
+            for slot, place in enumerate(places[row].tolist())
+        }
+        samples.append(Sample(tokenizer.tokens(example.input_ids), guesses))
+    return Probe(samples, tokenizer.tokens(shown.input_ids), attention)
 
 
-def _batch(rows: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
-    length = max(map(len, rows))
-    real = np.arange(length) < np.array([len(row) for row in rows])[:, None]
-    return {
-        "input_ids": np.array([np.pad(row, (0, length - len(row))) for row in rows]),
-        "token_type_ids": np.zeros(real.shape, int),
-        "example_ids": real.astype(int),
-        "position_ids": np.arange(length) * real,
-    }
+def _hidden_places(example: rows.Example) -> list[int]:
+    """A third and two thirds of the way along, and never before the text."""
+    return [max(thirds * example.length // 3, example.first.start) for thirds in (1, 2)]
+
+
+def _batch(examples: Sequence[rows.Example]) -> dict[str, np.ndarray]:
+    layout = rows.Layout(max(example.length for example in examples), slots=1)
+    return rows.arrays([[example] for example in examples], len(examples), layout)

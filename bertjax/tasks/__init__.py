@@ -1,1 +1,1 @@
-"""What a model is trained to do: a reader, a loss and a metric each."""
+"""What a model is fine-tuned to do. `task.py` says what a task provides, and `table.py` lists them."""

@@ -3,98 +3,137 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bertjax.data.labelled import tables
+from bertjax.data.labelled.inputs import Input
 from bertjax.data.labelled.sources import Data, Source, names
+from bertjax.data.rows import Example
 from bertjax.errors import UserError
-from bertjax.tasks import base
-from bertjax.tasks.base import Item, Model, Prediction, Setup, Tokens
+from bertjax.model.head_config import Output
+from bertjax.tasks.task import Item, Prediction, Predictor, Setup, Task, report_truncation, softmax
+
+if TYPE_CHECKING:
+    import jax
+
+    from bertjax.model.layers import Batch
+    from bertjax.training.loss import Sums
+
+_INPUT_COLUMNS = Data(text="text,sent1,context", text_pair="sent2", label="")  # What `predict` reads.
 
 
-class Example(NamedTuple):
+class Choices(NamedTuple):
     text: str
     choices: tuple[str, ...]
     label: int | None = None  # The right choice, from 0.
     where: str = ""
 
 
-def read(source: Source, data: Data) -> list[Example]:
-    return [from_row(row, data, number) for number, row in enumerate(tables.read(source, data))]
+class MultipleChoice(Task[Choices]):
+    mode = "choose"
+
+    def read(self, source: Source, data: Data) -> list[Choices]:
+        return [_from_row(row, data, number) for number, row in enumerate(tables.read(source, data))]
+
+    def find_labels(self, splits: Mapping[str, Sequence[Choices]], data: Data) -> tuple[str, ...]:
+        first = splits["train"][0]
+        for case in splits["train"]:
+            if len(case.choices) != len(first.choices):
+                raise UserError(
+                    f"{case.where}, has {len(case.choices)} choices, and {first.where}, has {len(first.choices)}. "
+                    "Every training example needs the same number."
+                )
+        return ()
+
+    def items(self, cases: Sequence[Choices], setup: Setup) -> list[Item]:
+        items = [Item(_examples(case, setup), case.label) for case in cases]
+        report_truncation(items, setup)
+        return items
+
+    def output(self, labels: Sequence[str]) -> Output:
+        return Output(size=1, pools=True)
+
+    def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
+        from bertjax.training.loss import cross_entropy
+
+        by_item = logits.reshape(*batch["labels"].shape, -1)  # [rows, items, choices]
+        return cross_entropy(by_item, batch["labels"], batch["weights"])
+
+    def predict(self, cases: Sequence[Choices], predictors: Sequence[Predictor]) -> list[Prediction]:
+        boundaries = np.cumsum([len(case.choices) for case in cases])[:-1]
+        each = []
+        for predictor in predictors:
+            examples = [example for case in cases for example in _examples(case, predictor.setup)]
+            scores = np.concatenate(predictor.logits(examples))
+            each.append([softmax(of_case) for of_case in np.split(scores, boundaries)])
+        means = (np.mean(probabilities, axis=0) for probabilities in zip(*each, strict=True))
+        return [{"label": int(mean.argmax()), "probabilities": mean.tolist()} for mean in means]
+
+    def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
+        return ("accuracy",)
+
+    def score(self, cases: Sequence[Choices], found: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
+        right = [case for case, prediction in zip(cases, found, strict=True) if case.label == prediction["label"]]
+        return {"accuracy": len(right) / len(cases)}
+
+    def parse(self, given: Input) -> Choices:
+        try:
+            return _from_row(tables.row(given.where, dict(given.fields)), _INPUT_COLUMNS)
+        except UserError as error:
+            form = '{"text": "...", "choices": ["...", "..."]}'
+            raise UserError(f"{given.where} should be JSON like {form}.") from error
+
+    def texts(self, parsed: Choices) -> list[str]:
+        return [parsed.text, max(parsed.choices, key=len)]
 
 
-def from_row(row: tables.Row, data: Data, number: int = 0) -> Example:
+def _examples(case: Choices, setup: Setup) -> tuple[Example, ...]:
+    return tuple(setup.example(case.text, choice) for choice in case.choices)
+
+
+def _from_row(row: tables.Row, data: Data, number: int = 0) -> Choices:
     """`data.text_pair`, if the row has it, is how every choice begins."""
-    choices, label = _choices(row, data.choices), row.get(data.label)
+    choices = _choices(row, data.choices)
+    label = row.get(data.label)
     if not choices and (gold := row.get("gold-ending")) is not None:
         # SWAG's "full" layout. The right ending moves round, so that a model that always picks one place gains nothing.
         choices = _choices(row, "distractor-")[:3]
-        choices.insert(label := number % (len(choices) + 1), gold)
+        label = number % (len(choices) + 1)
+        choices.insert(label, gold)
     if len(choices) < 2 or not all(isinstance(choice, str) for choice in choices):
         raise UserError(
             f"{row.where}, needs two or more texts to choose from, as a list or in numbered columns called "
             f"{' or '.join(names(data.choices))}. Name others with --config.data.choices=NAME."
         )
-    written = re.sub(r"[.,]0+$", "", str(getattr(label, "number", label)).strip())
-    if written in ("None", "", "-1"):
-        label = None
-    elif written.isdecimal() and int(written) < len(choices):
-        label = int(written)
-    else:
-        raise UserError(f"{row.where}, has the label {label!r}. It should be a number from 0 to {len(choices) - 1}.")
+    label = _label(label, len(choices), row.where)
     beginning = str(row.get(data.text_pair) or "").strip()
     endings = tuple(f"{beginning} {choice.strip()}".strip() for choice in choices)
-    return Example(row.text(data.text, "data.text").strip(), endings, label, row.where)
+    return Choices(row.text(data.text, "data.text").strip(), endings, label, row.where)
 
 
-def find_labels(splits: Mapping[str, Sequence[Example]], data: Data) -> tuple[str, ...]:
-    first = splits["train"][0]
-    for example in splits["train"]:
-        if len(example.choices) != len(first.choices):
-            raise UserError(
-                f"{example.where}, has {len(example.choices)} choices, and {first.where}, has {len(first.choices)}. "
-                "Every training example needs the same number."
-            )
-    return ()
-
-
-def items(examples: Sequence[Example], setup: Setup) -> list[Item]:
-    encoded = [_encode(example, setup) for example in examples]
-    base.report_truncation([was_cut for choices in encoded for _, was_cut in choices], setup)
-    return [
-        Item(tuple(tokens for tokens, _ in choices), example.label)
-        for example, choices in zip(examples, encoded, strict=True)
-    ]
-
-
-def predict(examples: Sequence[Example], models: Sequence[Model]) -> list[Prediction]:
-    ends = np.cumsum([len(example.choices) for example in examples])[:-1]
-    each = []
-    for model in models:
-        logits = model.logits([tokens for example in examples for tokens, _ in _encode(example, model.setup)])
-        each.append([base.softmax(scores) for scores in np.split(np.concatenate(logits), ends)])
-    means = (np.mean(probabilities, 0) for probabilities in zip(*each, strict=True))
-    return [{"label": int(mean.argmax()), "probabilities": mean.tolist()} for mean in means]
-
-
-def score(examples: Sequence[Example], predictions: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
-    right = [example.label == prediction["label"] for example, prediction in zip(examples, predictions, strict=True)]
-    return {"accuracy": sum(right) / len(right)}
-
-
-def _encode(example: Example, setup: Setup) -> list[tuple[Tokens, bool]]:
-    return [base.encode(setup, example.text, choice) for choice in example.choices]
+def _label(value: Any, count: int, where: str) -> int | None:
+    number = getattr(value, "number", value)  # TFDS gives a `ClassLabel`.
+    written = re.sub(r"[.,]0+$", "", str(number).strip())
+    if written in ("None", "", "-1"):
+        return None
+    if written.isdecimal() and int(written) < count:
+        return int(written)
+    raise UserError(f"{where}, has the label {value!r}. It should be a number from 0 to {count - 1}.")
 
 
 def _choices(row: tables.Row, columns: str) -> list[str]:
     if isinstance(listed := row.get(columns), list):
         return list(listed)
     for name in names(columns):
-        cells = (row.get(f"{name}{index},{name} {index}") for index in itertools.count())
-        first = next(cells)  # The numbers may start at 0 or at 1.
-        found = [first] * (first is not None) + list(itertools.takewhile(lambda cell: cell is not None, cells))
+        found = []
+        for index in itertools.count():
+            cell = row.get(f"{name}{index},{name} {index}")
+            if cell is not None:
+                found.append(cell)
+            elif index > 0:  # The numbers may start at 0 or at 1.
+                break
         while found and found[-1] == "":  # A table is as wide as its longest question.
             found.pop()
         if found:

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bertjax.data.labelled.tags import entities
+
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-TAG = re.compile(r"([BIESLU])-(\S+)")
 
 
-class Entity(NamedTuple):
-    type: str
-    start: int
-    end: int  # One past its last word.
+class AnswerScore(NamedTuple):
+    exact_match: float
+    f1: float
 
 
 def classification(gold: Sequence[int], predicted: Sequence[int], classes: int) -> dict[str, float]:
@@ -38,12 +38,12 @@ def regression(gold: Sequence[float], predicted: Sequence[float]) -> dict[str, f
     return {"pearson": _pearson(*both), "spearman": _pearson(*map(_ranks, both))}
 
 
-def answer(predicted: str, gold: Sequence[str]) -> tuple[float, float]:
+def answer(predicted: str, gold: Sequence[str]) -> AnswerScore:
     """SQuAD's exact match and F1 for one question, against the closest gold answer. No answers means unanswerable."""
     guess = _answer_words(predicted)
     # The 2.0 scorer ignores gold answers that are only punctuation, such as ".", and the 1.1 scorer gives them no F1.
     truths = [words for words in map(_answer_words, gold) if words] or [[]]
-    return float(guess in truths), max(_overlap(guess, truth) for truth in truths)
+    return AnswerScore(float(guess in truths), max(_overlap(guess, truth) for truth in truths))
 
 
 def answers(gold: Mapping[str, Sequence[str]], predicted: Mapping[str, str]) -> dict[str, float]:
@@ -56,23 +56,8 @@ def answers(gold: Mapping[str, Sequence[str]], predicted: Mapping[str, str]) -> 
     return {
         prefix + name: float(scores[chosen, column].mean())
         for prefix, chosen in groups.items()
-        for column, name in enumerate(("exact_match", "f1"))
+        for column, name in enumerate(AnswerScore._fields)
     }
-
-
-def entities(tags: Sequence[str]) -> list[Entity]:
-    """The entities in IOB1, IOB2, BIOES or BILOU tags, read as conlleval does. A bare type counts as I-TYPE."""
-    found: list[Entity] = []
-    open_type = None
-    for index, tag in enumerate(tags):
-        prefix, kind = match.groups() if (match := TAG.fullmatch(tag)) else ("I", tag)
-        if tag != "O":
-            if kind == open_type and prefix in "IEL":
-                found[-1] = found[-1]._replace(end=index + 1)
-            else:
-                found.append(Entity(kind, index, index + 1))
-        open_type = kind if tag != "O" and prefix in "BI" else None
-    return found
 
 
 def tagging(gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]]) -> dict[str, float]:

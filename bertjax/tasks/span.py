@@ -2,122 +2,217 @@
 
 import bisect
 import collections
+import dataclasses
 import functools
 import itertools
+import json
 import logging
+import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from bertjax.data import rows
 from bertjax.data.labelled import squad
-from bertjax.data.labelled.sources import Data
+from bertjax.data.labelled.inputs import Input
+from bertjax.data.labelled.sources import Data, Source
 from bertjax.data.labelled.squad import Question
 from bertjax.errors import UserError, some
-from bertjax.tasks import base, metrics
-from bertjax.tasks.base import Item, Model, Prediction, Setup, Tokens
+from bertjax.model.head_config import Output
+from bertjax.tasks import metrics
+from bertjax.tasks.task import Item, Prediction, Predictor, Settings, Setup, Task, softmax
 from bertjax.text.tokenizer import Span
+
+if TYPE_CHECKING:
+    import jax
+
+    from bertjax.model.layers import Batch
+    from bertjax.training.loss import Sums
 
 NO_ANSWER: Span = (0, 0)
 
-read = squad.read
+# The files that run_squad.py writes, and the key of a prediction that each holds. Longer names come first.
+_FILES = {"nbest_predictions.json": "nbest", "predictions.json": "answer", "null_odds.json": "null_odds"}
+_START, _END = operator.itemgetter(0), operator.itemgetter(1)  # Of a span.
+
 log = logging.getLogger(__name__)
 
 
 class Window(NamedTuple):
-    tokens: Tokens
-    start: int  # It holds the context's pieces from `start` to `end`, from position `tokens.first`.
+    """A question, and as its second text the context's pieces from `start` to `end`."""
+
+    example: rows.Example
+    start: int
     end: int
 
+    @property
+    def context(self) -> slice:
+        """Where those pieces are in the example."""
+        assert self.example.second is not None
+        return self.example.second
 
-class Candidate(NamedTuple):
+
+class Pieces(NamedTuple):
+    """A stretch of a context's pieces, with both its ends."""
+
+    first: int
+    last: int
+
+
+class Logits(NamedTuple):
+    """How likely one answer is."""
+
     start_logit: float
     end_logit: float
 
+    @property
+    def total(self) -> float:
+        return self.start_logit + self.end_logit
 
-def find_labels(splits: Mapping[str, Sequence[Question]], data: Data) -> tuple[str, ...]:
-    return ()
+
+class Candidate(NamedTuple):
+    pieces: Pieces
+    logits: Logits
+
+
+class SpanAnswers(Task[Question]):
+    mode = "answer"
+    options = ("top_k", "null_threshold")
+    takes_pairs = True
+    truncates = False
+    usual_length = 384
+    has_label_column = False
+
+    def read(self, source: Source, data: Data) -> list[Question]:
+        return squad.read(source, data)
+
+    def items(self, cases: Sequence[Question], setup: Setup) -> list[Item]:
+        """One item for each window. A window that lacks the whole answer is taught to point at no answer."""
+        _check_unanswerable(cases, setup.settings)
+        items, skipped = [], []
+        for question, (cut, offsets) in zip(cases, windows(cases, setup), strict=True):
+            answer = _first_answer(question, offsets)
+            if question.label and answer is None:
+                skipped.append(question.id)
+            else:
+                items += [Item((window.example,), _label(window, answer, setup)) for window in cut]
+        if skipped:
+            log.warning(
+                "Training skips %d question(s) whose answer is not in the context: %s.", len(skipped), some(skipped)
+            )
+        return items
+
+    def output(self, labels: Sequence[str]) -> Output:
+        return Output(size=2, pools=False, name="span", has_dropout=False)  # The original's head has no dropout.
+
+    def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
+        """The mean of the start's and the end's cross-entropy, each over the tokens of its own window."""
+        import jax.numpy as jnp
+
+        from bertjax.model.task_heads import membership
+        from bertjax.training.loss import cross_entropy
+
+        inside = membership(batch)  # [rows, windows, length]
+        by_window = jnp.where(inside[:, :, None], logits.mT[:, None], -1e9)  # [rows, windows, 2, length]
+        positions = batch["first_positions"][..., None] + batch["labels"]  # [rows, windows, 2]
+        return cross_entropy(by_window, positions, batch["weights"][..., None].repeat(2, -1))
+
+    def predict(self, cases: Sequence[Question], predictors: Sequence[Predictor]) -> list[Prediction]:
+        """Besides `predict`'s keys, each has `nbest` and, if it may have no answer, `null_odds`."""
+        allow_null = predictors[0].setup.settings.allow_null
+        # An ensemble's null odds are its members' mean, so its threshold is the mean of theirs.
+        threshold = sum(predictor.setup.settings.null_threshold for predictor in predictors) / len(predictors)
+        each = [_decode(cases, predictor) for predictor in predictors]
+        predictions = []
+        for question, *decoded in zip(cases, *each, strict=True):
+            prediction: Prediction = {"nbest": _nbest(question.context, decoded, allow_null)}
+            if allow_null:
+                prediction["null_odds"] = float(np.mean([_null_odds(answers) for answers in decoded]))
+            predictions.append(choose(prediction, threshold))
+        return predictions
+
+    def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
+        return ("f1", "exact_match")
+
+    def score(self, cases: Sequence[Question], found: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
+        gold = {question.id: _gold(question) for question in cases}
+        return metrics.answers(gold, {id_: prediction["answer"] for id_, prediction in zip(gold, found, strict=True)})
+
+    def tune(
+        self, cases: Sequence[Question], found: list[Prediction], settings: Settings
+    ) -> tuple[Settings, list[Prediction]]:
+        if not settings.allow_null:
+            return settings, found
+        threshold = best_threshold(cases, found)
+        log.info("The null threshold with the best dev F1 is %.4f.", threshold)
+        tuned = dataclasses.replace(settings, null_threshold=threshold)
+        return tuned, [choose(prediction, threshold) for prediction in found]
+
+    def prediction_files(self, split: str, settings: Settings) -> list[str]:
+        prefix = "" if split == "dev" else f"{split}_"
+        return [prefix + name for name, key in _FILES.items() if settings.allow_null or key != "null_odds"]
+
+    def file_text(self, name: str, cases: Sequence[Question], found: Sequence[Prediction]) -> str:
+        key = next(key for ending, key in _FILES.items() if name.endswith(ending))
+        by_id = {question.id: prediction[key] for question, prediction in zip(cases, found, strict=True)}
+        return json.dumps(by_id, indent=2)
+
+    def parse(self, given: Input) -> Question:
+        if "question" not in given.fields and "text_pair" in given.fields:
+            return Question(given.string("text"), given.string("text_pair"))
+        return Question(given.string("question"), given.string("context"))
+
+    def texts(self, parsed: Question) -> list[str]:
+        return [parsed.question, parsed.context]
+
+    def with_options(self, settings: Settings, **options: Any) -> Settings:
+        """`top_k` adds the list `nbest`. `null_threshold` lets any model give no answer, and replaces a stored one."""
+        top_k, threshold = options.get("top_k"), options.get("null_threshold")
+        if top_k is not None and top_k < 1:
+            raise UserError(f"top_k={top_k} must be at least 1.")
+        if top_k is not None and top_k > Settings.n_best:
+            settings = dataclasses.replace(settings, n_best=top_k)
+        if threshold is not None and math.isnan(threshold):
+            raise UserError("null_threshold must be a number.")
+        if threshold is not None:
+            settings = dataclasses.replace(settings, allow_null=True, null_threshold=threshold)
+        return settings
+
+    def respond(self, parsed: Sequence[Question], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
+        predictions = self.predict(parsed, predictors)
+        for prediction in predictions:
+            nbest = prediction.pop("nbest")
+            if "top_k" in options:
+                prediction["nbest"] = nbest[: options["top_k"]]
+        return predictions
 
 
 def windows(questions: Sequence[Question], setup: Setup) -> Iterator[tuple[list[Window], list[Span]]]:
     """For each question, windows that together hold all of its context, and the context's pieces' offsets."""
     tokenizer, settings = setup.tokenizer, setup.settings
+    both_texts = setup.room(is_pair=True)
+    longest_question = min(settings.max_query_length, both_texts // 2)
     encode_context = functools.lru_cache(1)(tokenizer.encode)  # Questions come grouped by context.
     for question in questions:
         context = encode_context(question.context)
-        asked = tokenizer.encode(question.question).ids[
-            : min(settings.max_query_length, (settings.max_length - 3) // 2)
-        ]
-        room = settings.max_length - 3 - len(asked)
+        asked = tokenizer.encode(question.question).ids[:longest_question]
+        room = both_texts - len(asked)
         step = min(room, settings.doc_stride)
-        bounds = [
-            (start, min(start + room, len(context.ids)))
-            for start in range(0, max(len(context.ids) - room, 0) + step, step)
-        ]
-        yield [Window(base.join(tokenizer, asked, context.ids[a:b]), a, b) for a, b in bounds], context.offsets
-
-
-def items(questions: Sequence[Question], setup: Setup) -> list[Item]:
-    """One item for each window. A window that lacks the whole answer is taught to point at no answer."""
-    unanswerable = [question for question in questions if not question.label]
-    if unanswerable and not setup.settings.allow_null:
-        raise UserError(
-            f"{unanswerable[0].where}, has no answer ({len(unanswerable):,} questions have none). "
-            "Use configs/finetune/squad2.py, or set --config.task.allow_null=True."
-        )
-    if setup.settings.allow_null and not unanswerable:
-        log.warning("task.allow_null is set, but every training question has an answer.")
-    result, skipped = [], []
-    for question, (cut, offsets) in zip(questions, windows(questions, setup), strict=True):
-        pieces = next(filter(None, (_answer_pieces(answer, offsets) for answer in question.label or ())), None)
-        if question.label and not pieces:
-            skipped.append(question.id)
-            continue
-        for window in cut:
-            label = [_null_position(window, setup)] * 2
-            if pieces and window.start <= pieces[0] and pieces[1] < window.end:
-                label = [piece - window.start + window.tokens.first for piece in pieces]
-            result.append(Item((window.tokens,), label))
-    if skipped:
-        log.warning(
-            "Training skips %d question(s) whose answer is not in the context: %s.", len(skipped), some(skipped)
-        )
-    return result
-
-
-def predict(questions: Sequence[Question], models: Sequence[Model]) -> list[Prediction]:
-    """Besides `predict`'s keys, each has `nbest` and, if it may have no answer, `null_odds`.
-
-    An ensemble averages its members' probabilities for each span of characters, so they may tokenise differently.
-    """
-    settings = models[0].setup.settings
-    predictions = []
-    for question, *decoded in zip(questions, *(_decode(questions, model) for model in models), strict=True):
-        probabilities: dict[Span, float] = collections.defaultdict(float)
-        logits = collections.defaultdict(list)
-        for candidates in decoded:
-            candidates = {s: c for s, c in candidates.items() if s != NO_ANSWER or settings.allow_null} or candidates
-            shares = base.softmax(np.array([sum(candidate) for candidate in candidates.values()]))
-            for (span, candidate), share in zip(candidates.items(), shares.tolist(), strict=True):
-                probabilities[span] += share / len(models)
-                logits[span].append(candidate)
-        nbest = [
-            {"text": question.context[span[0] : span[1]], "probability": probabilities[span]}
-            | Candidate(*np.mean(logits[span], 0).tolist())._asdict()
-            | {"start": span[0], "end": span[1]}
-            for span in sorted(probabilities, key=lambda span: -probabilities[span])
-        ]
-        prediction: Prediction = {"nbest": nbest}
-        if settings.allow_null:
-            prediction["null_odds"] = float(np.mean([_null_odds(candidates) for candidates in decoded]))
-        predictions.append(choose(prediction, settings.null_threshold))
-    return predictions
+        overhang = max(len(context.ids) - room, 0)
+        cut = []
+        for start in range(0, overhang + step, step):
+            end = min(start + room, len(context.ids))
+            cut.append(Window(rows.lay_out(tokenizer.template, asked, context.ids[start:end]), start, end))
+        yield cut, context.offsets
 
 
 def choose(prediction: Prediction, threshold: float) -> Prediction:
     """The prediction with its answer taken from its n-best list, under this null threshold."""
     wants_null = prediction.get("null_odds", -np.inf) > threshold
-    best = next((e for e in prediction["nbest"] if (not e["text"]) == wants_null), prediction["nbest"][0])
+    wanted = (entry for entry in prediction["nbest"] if (entry["text"] == "") == wants_null)
+    best = next(wanted, prediction["nbest"][0])
     chosen = {"answer": best["text"], "start": best["start"], "end": best["end"], "probability": best["probability"]}
     return chosen | {key: value for key, value in prediction.items() if key not in chosen}
 
@@ -126,85 +221,139 @@ def best_threshold(questions: Sequence[Question], predictions: Sequence[Predicti
     """The null threshold with the highest F1, midway between two questions' odds."""
     gains: dict[float, float] = collections.defaultdict(float)  # From answering the questions that have these odds.
     for question, prediction in zip(questions, predictions, strict=True):
-        gold = [answer.text for answer in question.label or ()]
-        answered = metrics.answer(choose(prediction, np.inf)["answer"], gold)[1]
-        gains[prediction["null_odds"]] += answered - metrics.answer("", gold)[1]
+        answered = metrics.answer(choose(prediction, np.inf)["answer"], _gold(question))
+        unanswered = metrics.answer("", _gold(question))
+        gains[prediction["null_odds"]] += answered.f1 - unanswered.f1
     odds = sorted(gains)
-    thresholds = [odds[0] - 1, *((low + high) / 2 for low, high in itertools.pairwise(odds)), odds[-1] + 1]
-    return thresholds[int(np.argmax(np.cumsum([0, *(gains[value] for value in odds)])))]
+    midpoints = [(low + high) / 2 for low, high in itertools.pairwise(odds)]
+    thresholds = [odds[0] - 1, *midpoints, odds[-1] + 1]
+    total_gains = np.cumsum([0, *(gains[value] for value in odds)])
+    return thresholds[int(total_gains.argmax())]
 
 
-def score(questions: Sequence[Question], predictions: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
-    gold = {question.id: [answer.text for answer in question.label or ()] for question in questions}
-    return metrics.answers(gold, {id_: prediction["answer"] for id_, prediction in zip(gold, predictions, strict=True)})
+def _gold(question: Question) -> list[str]:
+    return [answer.text for answer in question.label or ()]
 
 
-def original_files(questions: Sequence[Question], predictions: Sequence[Prediction]) -> dict[str, dict[str, Any]]:
-    """The contents of the files that run_squad.py writes, by name."""
-    keys = {"predictions.json": "answer", "nbest_predictions.json": "nbest", "null_odds.json": "null_odds"}
-    return {
-        name: {question.id: prediction[key] for question, prediction in zip(questions, predictions, strict=True)}
-        for name, key in keys.items()
-        if key in predictions[0]
-    }
+def _check_unanswerable(questions: Sequence[Question], settings: Settings) -> None:
+    unanswerable = [question for question in questions if not question.label]
+    if unanswerable and not settings.allow_null:
+        raise UserError(
+            f"{unanswerable[0].where}, has no answer ({len(unanswerable):,} questions have none). "
+            "Use configs/finetune/squad2.py, or set --config.task.allow_null=True."
+        )
+    if settings.allow_null and not unanswerable:
+        log.warning("task.allow_null is set, but every training question has an answer.")
+
+
+def _first_answer(question: Question, offsets: Sequence[Span]) -> Pieces | None:
+    """The pieces that overlap the first of a question's answers that is in its context."""
+    for answer in question.label or ():
+        if answer.start is None:
+            continue
+        first = bisect.bisect_right(offsets, answer.start, key=_END)
+        last = bisect.bisect_left(offsets, answer.start + len(answer.text), key=_START) - 1
+        if first <= last:
+            return Pieces(first, last)
+    return None
+
+
+def _label(window: Window, answer: Pieces | None, setup: Setup) -> list[int]:
+    """The positions that the window's start and end should point at."""
+    if answer is None or answer.first < window.start or answer.last >= window.end:
+        null = _null_position(window, setup)
+        return [null, null]
+    shift = window.context.start - window.start
+    return [answer.first + shift, answer.last + shift]
 
 
 def _null_position(window: Window, setup: Setup) -> int:
-    """[CLS], except in a left-to-right model, where only the last token has seen the text."""
-    return len(window.tokens.ids) - 1 if setup.causal else 0
+    """The first token, except in a left-to-right model, where only the last has seen the text."""
+    return window.example.length - 1 if setup.causal else 0
 
 
-def _null_odds(candidates: Mapping[Span, Candidate]) -> float:
-    null = sum(candidates[NO_ANSWER])
-    return null - max((sum(candidate) for span, candidate in candidates.items() if span != NO_ANSWER), default=null)
+def _nbest(context: str, decoded: Sequence[Mapping[Span, Logits]], allow_null: bool) -> list[Prediction]:
+    """An ensemble averages its members' probabilities for each span of characters, so they may tokenise differently."""
+    probabilities: dict[Span, float] = collections.defaultdict(float)
+    logits = collections.defaultdict(list)
+    for answers in decoded:
+        if not allow_null and len(answers) > 1:
+            answers = {span: own for span, own in answers.items() if span != NO_ANSWER}
+        shares = softmax(np.array([own.total for own in answers.values()]))
+        for (span, own), share in zip(answers.items(), shares.tolist(), strict=True):
+            probabilities[span] += share / len(decoded)
+            logits[span].append(own)
+    nbest = []
+    for span in sorted(probabilities, key=probabilities.__getitem__, reverse=True):
+        start, end = span
+        mean = Logits(*np.mean(logits[span], axis=0).tolist())
+        entry = {"text": context[start:end], "probability": probabilities[span]}
+        nbest.append(entry | mean._asdict() | {"start": start, "end": end})
+    return nbest
 
 
-def _answer_pieces(answer: squad.Answer, offsets: Sequence[Span]) -> tuple[int, int] | None:
-    """The first and last of the pieces that overlap an answer."""
-    if answer.start is None:
-        return None
-    first = bisect.bisect_right(offsets, answer.start, key=lambda span: span[1])
-    last = bisect.bisect_left(offsets, answer.start + len(answer.text), key=lambda span: span[0]) - 1
-    return (first, last) if first <= last else None
+def _null_odds(answers: Mapping[Span, Logits]) -> float:
+    null = answers[NO_ANSWER].total
+    return null - max((logits.total for span, logits in answers.items() if span != NO_ANSWER), default=null)
 
 
-def _decode(questions: Sequence[Question], model: Model) -> Iterator[dict[Span, Candidate]]:
+def _decode(questions: Sequence[Question], predictor: Predictor) -> Iterator[dict[Span, Logits]]:
     """For each question, its best spans with different texts, and `NO_ANSWER`."""
-    settings = model.setup.settings
-    prepared = list(windows(questions, model.setup))
-    all_logits = iter(model.logits([window.tokens for cut, _ in prepared for window in cut]))
+    setup = predictor.setup
+    prepared = list(windows(questions, setup))
+    all_logits = iter(predictor.logits([window.example for cut, _ in prepared for window in cut]))
     for question, (cut, offsets) in zip(questions, prepared, strict=True):
         owners = _best_windows(cut)
-        spans: list[tuple[Any, ...]] = []  # (first piece, last piece, start logit, end logit)
+        candidates: list[Candidate] = []
         nulls = []
-        for index, (window, logits) in enumerate(zip(cut, all_logits, strict=False)):
-            nulls.append(Candidate(*logits[_null_position(window, model.setup)].tolist()))
-            inside = logits[window.tokens.first : -1]
-            starts, ends = np.argsort(-inside, axis=0, kind="stable")[: settings.n_best].T
-            starts = starts[owners[window.start + starts] == index]
-            lengths = ends - starts[:, None]
-            rows, columns = np.nonzero((lengths >= 0) & (lengths < settings.max_answer_length))
-            starts, ends = starts[rows], ends[columns]
-            found = window.start + starts, window.start + ends, inside[starts, 0], inside[ends, 1]
-            spans += zip(*(values.tolist() for values in found), strict=True)
-        if not spans and offsets:  # No likely end follows a likely start, so fall back on the likeliest single piece.
-            piece = int(inside.sum(1).argmax())
-            spans = [(window.start + piece, window.start + piece, *inside[piece].tolist())]
-        best: dict[str, tuple[Span, Candidate]] = {}
-        for first, last, *scores in sorted(spans, key=lambda span: -span[2] - span[3]):
-            start, end = offsets[first][0], offsets[last][1]
-            best.setdefault(question.context[start:end], ((start, end), Candidate(*scores)))
-            if len(best) == settings.n_best:
-                break
-        yield dict(best.values()) | {NO_ANSWER: min(nulls, key=sum)}
+        for index, window in enumerate(cut):
+            logits = next(all_logits)
+            nulls.append(Logits(*logits[_null_position(window, setup)].tolist()))
+            of_context = logits[window.context]
+            may_start = owners[window.start : window.end] == index
+            candidates += _candidates(window, of_context, may_start, setup.settings)
+        if not candidates and offsets:  # No likely end follows a likely start, so take the likeliest single piece.
+            best = int(of_context.sum(axis=1).argmax())
+            piece = window.start + best
+            candidates = [Candidate(Pieces(piece, piece), Logits(*of_context[best].tolist()))]
+        answers = _distinct(candidates, question.context, offsets, setup.settings.n_best)
+        yield answers | {NO_ANSWER: min(nulls, key=lambda null: null.total)}
+
+
+def _candidates(window: Window, logits: np.ndarray, may_start: np.ndarray, settings: Settings) -> Iterator[Candidate]:
+    """Each likely start with each likely end that closely follows it. `logits` [pieces, 2] are of the context."""
+    starts, ends = np.argsort(-logits, axis=0, kind="stable")[: settings.n_best].T
+    starts = starts[may_start[starts]]
+    distances = ends - starts[:, None]
+    start_indices, end_indices = np.nonzero((distances >= 0) & (distances < settings.max_answer_length))
+    start_logits, end_logits = logits.T.tolist()
+    for first, last in zip(starts[start_indices].tolist(), ends[end_indices].tolist(), strict=True):
+        pieces = Pieces(window.start + first, window.start + last)
+        yield Candidate(pieces, Logits(start_logits[first], end_logits[last]))
+
+
+def _distinct(candidates: Sequence[Candidate], context: str, offsets: Sequence[Span], count: int) -> dict[Span, Logits]:
+    """The best `count` that have different texts, by their characters."""
+    best: dict[Span, Logits] = {}
+    seen = set()
+    for pieces, logits in sorted(candidates, key=lambda candidate: -candidate.logits.total):
+        start, _ = offsets[pieces.first]
+        _, end = offsets[pieces.last]
+        if context[start:end] not in seen:
+            seen.add(context[start:end])
+            best[start, end] = logits
+        if len(best) == count:
+            break
+    return best
 
 
 def _best_windows(cut: Sequence[Window]) -> np.ndarray:
     """For each piece of a context, the window in which it has the most text on both sides."""
-    best, owners = np.full(cut[-1].end, -1.0), np.zeros(cut[-1].end, int)
+    best = np.full(cut[-1].end, -1.0)
+    owners = np.zeros(cut[-1].end, int)
     for index, (_, start, end) in enumerate(cut):
         left = np.arange(end - start)
-        context = np.minimum(left, left[::-1]) + 0.01 * (end - start)
-        owners[start:end][context > best[start:end]] = index
-        best[start:end] = np.maximum(best[start:end], context)
+        surroundings = np.minimum(left, left[::-1]) + 0.01 * (end - start)
+        owners[start:end][surroundings > best[start:end]] = index
+        best[start:end] = np.maximum(best[start:end], surroundings)
     return owners

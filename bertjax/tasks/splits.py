@@ -10,10 +10,8 @@ import numpy as np
 
 from bertjax.data.labelled import sources
 from bertjax.errors import UserError
-from bertjax.tasks import choice, classification, span, tagging
-from bertjax.tasks.base import Task
+from bertjax.tasks.task import Task
 
-TASKS: dict[str, Task] = {"classification": classification, "span": span, "choice": choice, "tagging": tagging}
 HELD_OUT = 0.1
 
 log = logging.getLogger(__name__)
@@ -21,48 +19,60 @@ log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
-    examples: dict[str, list[Any]]  # "train", "dev", and any others. In each, all have labels or none has.
+    cases: dict[str, list[Any]]  # "train", "dev", and any others. In each, all have labels or none has.
     labels: tuple[str, ...]
 
-    def fingerprint(self) -> str:
-        """Of what the model learns from and is chosen by, wherever the files are and however they are written."""
+    @property
+    def evaluated(self) -> list[str]:
+        """The splits that get predictions, dev first."""
+        return ["dev", *(split for split in self.cases if split not in ("train", "dev"))]
+
+    def has_labels(self, split: str) -> bool:
+        return self.cases[split][0].label is not None
+
+    def fingerprint(self, *splits: str) -> str:
+        """Of these splits' contents, wherever the files are and however they are written."""
         digest = hashlib.sha256(json.dumps(self.labels).encode())
-        for example in (*self.examples["train"], *self.examples["dev"]):
-            digest.update(json.dumps(example[: example._fields.index("where")]).encode())
+        for split in splits:
+            for case in self.cases[split]:
+                content = case[: case._fields.index("where")]
+                digest.update(json.dumps(content).encode())
         return digest.hexdigest()[:16]
 
 
-def read(kind: str, data: sources.Data) -> Splits:
-    if kind not in TASKS:
-        raise UserError(f"task.kind={kind!r} is not one of {', '.join(TASKS)}.")
-    examples = {}
-    for split, source in sources.find(data).items():
-        examples[split] = found = TASKS[kind].read(source, data)
-        if not found:
-            raise UserError(f"{source} has no examples.")
-        bare = [example for example in found if example.label is None]
-        if len(bare) == len(found) and split in ("train", "dev"):
-            advice = f" No value was found under {data.label!r}; name the column with --config.data.label=NAME."
-            raise UserError(
-                f"{source} has no labels, which the {split} set needs.{advice * (kind in ('classification', 'choice'))}"
-            )
-        if 0 < len(bare) < len(found):
-            raise UserError(
-                f"{bare[0].where}, has no label ({len(bare):,} of {len(found):,} examples have none). "
-                "Label or remove them, or move them to a test file of their own."
-            )
-        log.info("%s: %s examples%s, from %s.", split, f"{len(found):,}", " without labels" * bool(bare), source)
-    labels = TASKS[kind].find_labels(examples, data)
-    if "dev" not in examples:
-        examples["train"], examples["dev"] = _hold_out(examples["train"])
-        log.warning("There is no dev set, so %d training examples are held out as one.", len(examples["dev"]))
-    return Splits(examples, labels)
+def read(task: Task, data: sources.Data) -> Splits:
+    cases = {split: _read_split(task, split, source, data) for split, source in sources.find(data).items()}
+    labels = task.find_labels(cases, data)
+    if "dev" not in cases:
+        cases["train"], cases["dev"] = _hold_out(cases["train"])
+        log.warning("There is no dev set, so %d training examples are held out as one.", len(cases["dev"]))
+    return Splits(cases, labels)
 
 
-def _hold_out(examples: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The same examples for every seed, so that runs compare."""
-    if len(examples) < 2:
+def _read_split(task: Task, split: str, source: sources.Source, data: sources.Data) -> list[Any]:
+    cases = task.read(source, data)
+    if not cases:
+        raise UserError(f"{source} has no examples.")
+    bare = [case for case in cases if case.label is None]
+    if len(bare) == len(cases) and split in ("train", "dev"):
+        message = f"{source} has no labels, which the {split} set needs."
+        if task.has_label_column:
+            message += f" No value was found under {data.label!r}; name the column with --config.data.label=NAME."
+        raise UserError(message)
+    if 0 < len(bare) < len(cases):
+        raise UserError(
+            f"{bare[0].where}, has no label ({len(bare):,} of {len(cases):,} examples have none). "
+            "Label or remove them, or move them to a test file of their own."
+        )
+    log.info("%s: %s examples%s, from %s.", split, f"{len(cases):,}", " without labels" if bare else "", source)
+    return cases
+
+
+def _hold_out(cases: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The same cases for every seed, so that runs compare."""
+    if len(cases) < 2:
         raise UserError("There is one training example and no dev set. Add more, or name one in data.dev.")
-    held = set(np.random.default_rng(0).permutation(len(examples))[: max(round(HELD_OUT * len(examples)), 1)].tolist())
-    kept = [example for index, example in enumerate(examples) if index not in held]
-    return kept, [examples[index] for index in sorted(held)]
+    count = max(round(HELD_OUT * len(cases)), 1)
+    held = set(np.random.default_rng(0).permutation(len(cases))[:count].tolist())
+    kept = [case for index, case in enumerate(cases) if index not in held]
+    return kept, [cases[index] for index in sorted(held)]

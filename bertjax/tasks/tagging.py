@@ -2,99 +2,176 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from bertjax.data import rows
 from bertjax.data.labelled import conll
 from bertjax.data.labelled.conll import Sentence
-from bertjax.data.labelled.sources import Data, names
+from bertjax.data.labelled.inputs import Input
+from bertjax.data.labelled.sources import Data, Source, names
+from bertjax.data.labelled.tags import OUTSIDE, entities
 from bertjax.errors import UserError, some
-from bertjax.tasks import base, metrics
-from bertjax.tasks.base import Item, Model, Prediction, Setup, Tokens
-from bertjax.text.tokenizer import Span, Tokenizer
+from bertjax.model.head_config import Output
+from bertjax.tasks import metrics
+from bertjax.tasks.task import NO_TAG, Item, Prediction, Predictor, Setup, Task, softmax
+from bertjax.text.tokenizer import Span
 
-read = conll.read
+if TYPE_CHECKING:
+    import jax
+
+    from bertjax.model.layers import Batch
+    from bertjax.training.loss import Sums
 
 
 class Window(NamedTuple):
-    tokens: Tokens
+    example: rows.Example
     positions: np.ndarray  # Of the words that it tags. Taken in order, the windows tag every word once.
 
 
-def find_labels(splits: Mapping[str, Sequence[Sentence]], data: Data) -> tuple[str, ...]:
-    """O, then B- and I- for each entity type. `data.labels` may list the types, or their tags."""
-    tags = names(data.labels) or sorted({tag for sentence in splits["train"] for tag in sentence.label or ()})
-    types = list(dict.fromkeys(entity.type for entity in metrics.entities(tags)))
-    if not types:
-        raise UserError("The training set has no entities: every tag is O. The tag should be the last column.")
-    labels = ("O", *(f"{prefix}-{kind}" for kind in types for prefix in "BI"))
-    for sentence in itertools.chain.from_iterable(splits.values()):
-        for index, tag in enumerate(sentence.label or ()):
-            if tag not in labels:
-                origin = "data.labels" if data.labels else "the training set's entity types"
-                raise UserError(
-                    f"{sentence.where_word(index)}, has the tag {tag!r}, which is not among {origin} ({some(types)}). "
-                    "Correct it, or list every type in data.labels."
-                )
-    return labels
+class Passage(NamedTuple):
+    """One of `predict`'s inputs."""
+
+    text: str
+    words: list[Span] | None = None  # Where they are, if the input came already split.
+
+
+class Tagging(Task[Sentence]):
+    mode = "tag"
+    truncates = False
+    has_label_column = False
+
+    def read(self, source: Source, data: Data) -> list[Sentence]:
+        return conll.read(source, data)
+
+    def find_labels(self, splits: Mapping[str, Sequence[Sentence]], data: Data) -> tuple[str, ...]:
+        """O, then B- and I- for each entity type. `data.labels` may list the types, or their tags."""
+        tags = names(data.labels) or sorted({tag for sentence in splits["train"] for tag in sentence.label or ()})
+        types = list(dict.fromkeys(entity.type for entity in entities(tags)))
+        if not types:
+            raise UserError("The training set has no entities: every tag is O. The tag should be the last column.")
+        labels = (OUTSIDE, *(f"{prefix}-{kind}" for kind in types for prefix in "BI"))
+        origin = "data.labels" if data.labels else "the training set's entity types"
+        for sentence in itertools.chain.from_iterable(splits.values()):
+            for index, tag in enumerate(sentence.label or ()):
+                if tag not in labels:
+                    raise UserError(
+                        f"{sentence.where_word(index)}, has the tag {tag!r}, which is not among {origin} "
+                        f"({some(types)}). Correct it, or list every type in data.labels."
+                    )
+        return labels
+
+    def items(self, cases: Sequence[Sentence], setup: Setup) -> list[Item]:
+        classes = {label: index for index, label in enumerate(setup.labels)}
+        tags = (classes[tag] for sentence in cases for tag in sentence.label or ())
+        items = []
+        for window in windows(cases, setup):
+            label = np.full(window.example.length, NO_TAG, np.int32)
+            label[window.positions] = list(itertools.islice(tags, len(window.positions)))
+            items.append(Item((window.example,), label))
+        return items
+
+    def output(self, labels: Sequence[str]) -> Output:
+        return Output(size=len(labels), pools=False)
+
+    def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
+        from bertjax.training.loss import cross_entropy
+
+        return cross_entropy(logits, batch["labels"], batch["weights"])
+
+    def predict(self, cases: Sequence[Sentence], predictors: Sequence[Predictor]) -> list[Prediction]:
+        labels = predictors[0].setup.labels
+        word_count = sum(len(sentence.words) for sentence in cases)
+        total = np.zeros((word_count, len(labels)))
+        if word_count:
+            for predictor in predictors:
+                total += softmax(_word_logits(cases, predictor))[:, predictor.label_order(labels)]
+        tags = (labels[index] for index in total.argmax(axis=1))
+        return [{"words": case.words, "tags": list(itertools.islice(tags, len(case.words)))} for case in cases]
+
+    def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
+        return ("f1", "precision", "recall")
+
+    def score(self, cases: Sequence[Sentence], found: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
+        return metrics.tagging([case.label or () for case in cases], [prediction["tags"] for prediction in found])
+
+    def parse(self, given: Input) -> Passage:
+        words = given.fields.get("words", given.fields.get("tokens"))
+        if "text" in given.fields or words is None:
+            return Passage(given.string("text"))
+        if not isinstance(words, list | tuple) or not all(isinstance(word, str) for word in words):
+            raise UserError(f"{given.where}: 'words' must be a list of strings, not {words!r:.60}.")
+        starts = itertools.accumulate((len(word) + 1 for word in words), initial=0)
+        spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
+        return Passage(" ".join(words), spans)
+
+    def texts(self, parsed: Passage) -> list[str]:
+        return [parsed.text]
+
+    def respond(self, parsed: Sequence[Passage], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
+        """An input with a list of `words` instead of a `text` also gets their `tags`, and offsets into them joined."""
+        tokenizer = predictors[0].setup.tokenizer
+        all_spans, sentences = [], []
+        for passage in parsed:
+            spans = tokenizer.word_spans(passage.text) if passage.words is None else passage.words
+            all_spans.append(spans)
+            sentences.append(Sentence(tuple(passage.text[start:end] for start, end in spans)))
+
+        results = []
+        for passage, spans, predicted in zip(parsed, all_spans, self.predict(sentences, predictors), strict=True):
+            result: Prediction = {"entities": list(_entities_in(passage.text, spans, predicted["tags"]))}
+            if passage.words is not None:
+                result["tags"] = predicted["tags"]
+            results.append(result)
+        return results
 
 
 def windows(sentences: Sequence[Sentence], setup: Setup) -> Iterator[Window]:
     """One window for each sentence. A sentence that is too long is tagged in parts, each with text on both sides."""
-    tokenizer, room = setup.tokenizer, setup.settings.max_length - 2
+    tokenizer, room = setup.tokenizer, setup.room(is_pair=False)
     for document in _documents(sentences, setup.settings.document_context):
-        words = [tokenizer.encode(word).ids or [tokenizer.unk_id] for sentence in document for word in sentence.words]
-        ids = list(itertools.chain.from_iterable(words))
-        firsts = np.cumsum([0, *map(len, words)])
-        bounds = firsts[np.cumsum([0, *(len(sentence.words) for sentence in document)])].tolist()
-        for begin, end in itertools.pairwise(bounds):
-            step = room if end - begin <= room else room // 2
-            for start in range(begin, end, step):
-                stop = min(start + step, end)
-                left = max(0, min(start - (room - (stop - start)) // 2, len(ids) - room))
-                tagged = firsts[slice(*np.searchsorted(firsts, [start, stop]))]
-                if tagged.size:
-                    yield Window(base.join(tokenizer, ids[left : left + room]), tagged - left + 1)
+        words = [word for sentence in document for word in sentence.words]
+        pieces = [tokenizer.encode_continuation(word) or [tokenizer.unk_id] for word in words]
+        ids = list(itertools.chain.from_iterable(pieces))
+        word_starts = np.cumsum([0, *map(len, pieces)])
+        first_words = np.cumsum([0, *(len(sentence.words) for sentence in document)])
+
+        for start, stop in _parts(word_starts[first_words].tolist(), room):
+            first_word, end_word = np.searchsorted(word_starts, [start, stop])
+            if first_word == end_word:  # The middle of one very long word.
+                continue
+            centred = start - (room - (stop - start)) // 2
+            left = max(0, min(centred, len(ids) - room))
+            example = rows.lay_out(tokenizer.template, ids[left : left + room])
+            yield Window(example, word_starts[first_word:end_word] - left + example.first.start)
 
 
-def items(sentences: Sequence[Sentence], setup: Setup) -> list[Item]:
-    classes = {label: index for index, label in enumerate(setup.labels)}
-    tags = (classes[tag] for sentence in sentences for tag in sentence.label or ())
-    result = []
-    for tokens, positions in windows(sentences, setup):
-        label = np.full(len(tokens.ids), -1, np.int32)
-        label[positions] = list(itertools.islice(tags, len(positions)))
-        result.append(Item((tokens,), label))
-    return result
-
-
-def predict(sentences: Sequence[Sentence], models: Sequence[Model]) -> list[Prediction]:
-    labels = models[0].setup.labels
-    total = np.zeros((sum(len(sentence.words) for sentence in sentences), len(labels)))
-    for model in models if total.size else ():
-        cut = list(windows(sentences, model.setup))
-        all_logits = model.logits([window.tokens for window in cut])
-        by_word = np.concatenate([logits[window.positions] for window, logits in zip(cut, all_logits, strict=True)])
-        total += base.softmax(by_word)[:, base.label_order(model, labels)]
-    tags = (labels[index] for index in total.argmax(1))
-    return [{"words": s.words, "tags": list(itertools.islice(tags, len(s.words)))} for s in sentences]
-
-
-def score(sentences: Sequence[Sentence], predictions: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
-    return metrics.tagging([s.label or () for s in sentences], [prediction["tags"] for prediction in predictions])
-
-
-def split_words(text: str, tokenizer: Tokenizer) -> list[Span]:
-    """Where the words of untokenised text are. Punctuation marks and Chinese characters are words of their own."""
-    spans: list[Span] = []
-    encoding = tokenizer.encode(text)
-    for piece, (start, end) in zip(tokenizer.tokens(encoding.ids), encoding.offsets, strict=True):
-        spans.append((spans.pop()[0] if piece.startswith("##") else start, end))
-    return spans
+def _parts(sentence_bounds: Sequence[int], room: int) -> Iterator[tuple[int, int]]:
+    """The stretches of a document's pieces that each get a window."""
+    for begin, end in itertools.pairwise(sentence_bounds):
+        step = room if end - begin <= room else room // 2
+        for start in range(begin, end, step):
+            yield start, min(start + step, end)
 
 
 def _documents(sentences: Sequence[Sentence], with_context: bool) -> Iterator[list[Sentence]]:
-    for number, group in itertools.groupby(sentences, lambda sentence: sentence.document):
-        members = list(group)
-        yield from [members] if with_context and number >= 0 else ([sentence] for sentence in members)
+    for number, members in itertools.groupby(sentences, lambda sentence: sentence.document):
+        if with_context and number != conll.NO_DOCUMENT:
+            yield list(members)
+        else:
+            yield from ([sentence] for sentence in members)
+
+
+def _word_logits(sentences: Sequence[Sentence], predictor: Predictor) -> np.ndarray:
+    """[words, labels]"""
+    cut = list(windows(sentences, predictor.setup))
+    all_logits = predictor.logits([window.example for window in cut])
+    return np.concatenate([logits[window.positions] for window, logits in zip(cut, all_logits, strict=True)])
+
+
+def _entities_in(text: str, words: Sequence[Span], tags: Sequence[str]) -> Iterator[Prediction]:
+    for entity in entities(tags):
+        start, _ = words[entity.start]
+        _, end = words[entity.end - 1]
+        yield {"type": entity.type, "text": text[start:end], "start": start, "end": end}

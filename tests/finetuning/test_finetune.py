@@ -12,6 +12,7 @@ import pytest
 
 import bertjax
 from bertjax import finetune, predict
+from bertjax.data import rows
 from bertjax.interop import loader, tensors
 from bertjax.system import cli
 
@@ -44,8 +45,6 @@ def test_every_head_learns_its_task(trained, name, variant):
 @pytest.mark.parametrize("variant", ["bert", "modern"])
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_fine_tuned_model_gives_the_same_logits_in_transformers(trained, name, variant):
-    from bertjax.tasks import base
-
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     folder = trained(name, variant) / "model"
     peer, loading = getattr(transformers, f"AutoModelFor{CLASSES[name]}").from_pretrained(
@@ -57,7 +56,7 @@ def test_a_fine_tuned_model_gives_the_same_logits_in_transformers(trained, name,
         assert tuple(peer.config.id2label.values()) == model.bundle.task.labels
 
     pairs = [("the cat", "good mats"), ("who?", "Ann Lee sat on the bad mat")]
-    inputs = [base.join(model.tokenizer, *(model.tokenizer.encode(text).ids for text in pair)) for pair in pairs]
+    inputs = [rows.lay_out_encodings(model.tokenizer.template, [*map(model.tokenizer.encode, pair)]) for pair in pairs]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for pair, ours in zip(pairs, model.network.task_logits(inputs), strict=True):
         encoded = {
@@ -168,8 +167,8 @@ def test_devices_hosts_accumulation_and_a_resume_change_nothing(arguments, tmp_p
 
     assert spawn(1, *command("one", checkpoint_every=3, keep_checkpoints=5)).wait() == 0
 
-    with socket.create_server(("localhost", 0)) as free:
-        cluster = ["--coordinator", f"localhost:{free.getsockname()[1]}", "--num-processes", "2", "--process-id"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", "2", "--process-id"]
     processes = [spawn(1, *command("hosts"), *cluster, str(index)) for index in range(2)]
     assert [process.wait() for process in processes] == [0, 0]
 
@@ -218,5 +217,5 @@ def test_the_glue_protocol_keeps_each_tasks_best_run(arguments, toy, tmp_path):
     assert len(set(scores.values())) > 2 and sweep["best"].startswith("rate0.01-") and best == max(scores.values())
     assert_same_weights(workdir / "stsb", workdir / "stsb/trials" / sweep["best"])
     assert f"| {100 * best:.1f} | {100 * best:.1f} |" in (workdir / "glue.md").read_text()
-    header, *rows = (line.split("\t") for line in (workdir / "submission/STS-B.tsv").read_text().splitlines())
-    assert header == ["index", "prediction"] and [row[0] for row in rows] == list("01234") and rows[1][1] == "0.000"
+    header, *lines = (line.split("\t") for line in (workdir / "submission/STS-B.tsv").read_text().splitlines())
+    assert header == ["index", "prediction"] and [row[0] for row in lines] == list("01234") and lines[1][1] == "0.000"

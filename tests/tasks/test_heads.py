@@ -1,22 +1,31 @@
+import types
+
 import jax
 import numpy as np
 import pytest
 
+from bertjax.data import rows
+from bertjax.finetuning import batches
+from bertjax.finetuning.run import make_loss
 from bertjax.model import parameters
 from bertjax.model.config import ModelConfig
 from bertjax.model.encoder import Encoder
 from bertjax.model.head_config import Head
-from bertjax.model.task_heads import POSITIONS, TaskModel
-from bertjax.tasks import batches, losses
-from bertjax.tasks.base import Item, Tokens
+from bertjax.model.task_heads import POSITIONS, TaskNetwork
+from bertjax.tasks.table import TASKS
+from bertjax.tasks.task import Item
 from bertjax.training.loss import RowKeys
 
 CONFIG = ModelConfig(20, 8, 1, 2, 8, max_position_embeddings=16, initializer_range=0.5)
-INPUTS = [Tokens(np.random.default_rng(length).integers(20, size=length), 2) for length in (5, 3, 6)]
+LABELS = ("a", "b", "c")
+EXAMPLES = [
+    rows.Example(np.random.default_rng(length).integers(20, size=length).tolist(), slice(0, 2), slice(2, length), 1)
+    for length in (5, 3, 6)
+]
 
 
 def build(config, kind, head):
-    model = TaskModel(config, kind, 3, head)
+    model = TaskNetwork(config, TASKS[kind].output(LABELS), head)
     return model, parameters.initialize(parameters.shapes(model, *POSITIONS), config, 0)
 
 
@@ -31,18 +40,19 @@ def build(config, kind, head):
 )
 def test_packed_items_have_the_loss_that_they_have_alone(kind, head, label):
     model, params = build(CONFIG, kind, head)
-    loss, layout = jax.jit(losses.make_loss(model).sums), batches.Layout(16, 3)
-    items = [Item((tokens,), label(len(tokens.ids))) for tokens in INPUTS]
+    sums = jax.jit(make_loss(TASKS[kind], model, types.SimpleNamespace(labels=LABELS)).sums)
+    items = [Item((example,), label(example.length)) for example in EXAMPLES]
 
-    def total(packed):
-        return np.array(loss(params, batches.labelled_arrays(items, packed, 1, layout), RowKeys(None, None))["loss"])
+    def total(*indices):
+        batch = batches.labelled_arrays([[items[index] for index in indices]], 1, rows.Layout(16, 3))
+        return np.array(sums(params, batch, RowKeys(None, None))["loss"])
 
-    np.testing.assert_allclose(total([[2, 0, 1]]), sum(total([[index]]) for index in range(3)), rtol=1e-5)
+    np.testing.assert_allclose(total(2, 0, 1), total(0) + total(1) + total(2), rtol=1e-5)
 
 
 def test_each_choice_of_features_reads_the_layers_that_table_7_names():
     config = ModelConfig(20, 8, 5, 2, 8, max_position_embeddings=16, initializer_range=0.5)
-    batch = batches.arrays([Item((INPUTS[0],), None)], [[0]], 1, batches.Layout(5, 1))
+    batch = rows.arrays([EXAMPLES[:1]], 1, rows.Layout(5, 1))
     encoder = build(config, "tagging", Head())[1]["encoder"]
     layers = np.asarray(Encoder(config).apply({"params": encoder}, batch, method=Encoder.all_layers))
     expected = {"embeddings": layers[0], "second_to_last": layers[4], "last": layers[5], "sum_all": layers[1:].mean(0)}

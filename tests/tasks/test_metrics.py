@@ -64,12 +64,3 @@ def test_correlations_agree_with_scipy_on_ties_and_are_zero_for_a_constant():
     }
     assert metrics.regression(gold, predicted) == pytest.approx(expected)
     assert metrics.regression(gold, np.ones(100)) == {"pearson": 0, "spearman": 0}
-
-
-@pytest.mark.parametrize(
-    "tags",
-    ["B-A I-A B-A O B-B B-A", "I-A I-A B-A O I-B I-A", "B-A E-A S-A O S-B S-A", "B-A L-A U-A O U-B U-A"],
-    ids=["IOB2", "IOB1", "BIOES", "BILOU"],
-)
-def test_every_tag_scheme_gives_the_same_entities(tags):
-    assert metrics.entities(tags.split()) == [("A", 0, 2), ("A", 2, 3), ("B", 4, 5), ("A", 5, 6)]

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertjax.data.labelled import task_datasets
 from bertjax.data.labelled.sources import Data, Source, names
@@ -102,7 +102,7 @@ def _parquet(file: str) -> list[dict[str, Any]]:
 
 def _delimited(file: str, data: Data) -> Iterator[Row]:
     lines = [line for _, line in files.read_lines(file, data.encoding)]
-    delimiter, header, start = _layout(file, lines, data)
+    delimiter, header, start = _find_header(file, lines, data)
     wanted = {key for columns in (data.text, data.text_pair, data.label) for key in _keys(columns)}
     if repeated := sorted(key for key in wanted if header.count(key) > 1):
         raise UserError(f"{file} has more than one column called {repeated[0]!r}. Rename one.")
@@ -128,36 +128,43 @@ def _delimited(file: str, data: Data) -> Iterator[Row]:
         )
 
 
-def _layout(file: str, lines: Sequence[str], data: Data) -> tuple[str, list[str], int]:
-    """The delimiter, the columns' keys, and the index of the first line after the header."""
+class _Header(NamedTuple):
+    delimiter: str
+    keys: list[str]
+    body_start: int  # The index of the first line after it.
+
+
+def _find_header(file: str, lines: Sequence[str], data: Data) -> _Header:
+    """Tries each of the first lines with each delimiter, and takes the one that names the most wanted columns."""
     csv.field_size_limit(files.MAX_LINE_CHARACTERS)
-    top = [(index, line) for index, line in enumerate(lines) if line.strip()][:_HEADER_SEARCH_LINES]
+    top = [index for index, line in enumerate(lines) if line.strip()][:_HEADER_SEARCH_LINES]
     if not top:
         raise UserError(f"{file} is empty.")
-    readings = [
-        (
-            delimiter,
-            [column_key(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
-            index + 1,
-        )
-        for delimiter in (",;\t" if files.suffix(file) == ".csv" else "\t,;")
-        for index, line in top
-    ]
-    wanted = [set(_keys(columns)) for columns in (data.text, data.text_pair, data.label)]
-    if headers := [reading for reading in readings if wanted[0].intersection(reading[1])]:
-        delimiter, header, start = max(headers, key=lambda one: sum(bool(keys.intersection(one[1])) for keys in wanted))
-        if start - 1 > top[0][0]:
-            log.info("%s: the header is at line %d, and what is above it is not read.", file, start)
-        while not header[-1]:  # Text that spills over must not hide in an unnamed last column.
-            header.pop()
-        return delimiter, header, start
-    header = [column_key(name) for name in names(data.columns)]
-    if wanted[0].intersection(header):
-        fitting = [delimiter for delimiter, cells, _ in readings if len(cells) >= len(header)]
-        if fitting:
-            return max("\t,;", key=fitting.count), header, 0
+    candidates = []
+    for delimiter in ",;\t" if files.suffix(file) == ".csv" else "\t,;":
+        for index in top:
+            cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True))
+            candidates.append(_Header(delimiter, [column_key(cell) for cell in cells], index + 1))
+    text_keys = set(_keys(data.text))
+    wanted = [text_keys, set(_keys(data.text_pair)), set(_keys(data.label))]
+
+    def columns_named(header: _Header) -> int:
+        return len([keys for keys in wanted if keys.intersection(header.keys)])
+
+    if with_text := [header for header in candidates if text_keys.intersection(header.keys)]:
+        header = max(with_text, key=columns_named)
+        if header.body_start - 1 > top[0]:
+            log.info("%s: the header is at line %d, and what is above it is not read.", file, header.body_start)
+        while not header.keys[-1]:  # Text that spills over must not hide in an unnamed last column.
+            header.keys.pop()
+        return header
+
+    listed = [column_key(name) for name in names(data.columns)]
+    fitting = [header.delimiter for header in candidates if len(header.keys) >= len(listed)]
+    if text_keys.intersection(listed) and fitting:
+        return _Header(max("\t,;", key=fitting.count), listed, 0)
     raise UserError(
-        f"{file} has no column called {data.text!r}; its first line is {top[0][1][:200]!r}. Name the column with "
+        f"{file} has no column called {data.text!r}; its first line is {lines[top[0]][:200]!r}. Name the column with "
         "--config.data.text=NAME, or, if there is no header, list the columns with --config.data.columns=A,B,C."
     )
 

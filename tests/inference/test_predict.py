@@ -5,18 +5,15 @@ import json
 import subprocess
 import sys
 
-import hypothesis
 import numpy as np
 import pytest
-from hypothesis import strategies as st
+from support import toy_tokenizer
 
 import bertjax
 from bertjax import predict
 from bertjax.errors import UserError
-from bertjax.inference import batching
 from bertjax.interop import huggingface
 from bertjax.interop.bundle import Embedding
-from bertjax.text.tokenizer import Encoding
 
 TEXTS = ["Hello Émile", "the cat sat . " * 17, "", "on the mat"]
 
@@ -155,26 +152,29 @@ def test_input_is_read_one_window_ahead(model):
     assert next(read) == model.window_tokens // 62 + 1
 
 
-@hypothesis.given(st.lists(st.integers(0, 20), min_size=1, max_size=2), st.integers(3, 30))
-def test_truncation_is_the_originals(model, lengths, max_length):
-    texts = [Encoding(list(range(10, 10 + length)), [(0, 1)] * length) for length in lengths]
-    kept = [list(text.ids) for text in texts]
-    while sum(map(len, kept)) > max_length - 1 - len(kept):
-        max(reversed(kept), key=len).pop()
-    example = batching.lay_out(model.tokenizer, texts, max_length)
-    assert example.input_ids == [5, *(piece for ids in kept for piece in (*ids, 6))]
-    assert example.token_type_ids.count(0) == len(kept[0]) + 2
+def test_a_failed_write_names_the_output_and_leaves_the_old_one(run, tmp_path):
+    resource = pytest.importorskip("resource")
+    output = tmp_path / "out.jsonl"
+    output.write_text("earlier\n")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))  # As good as a full disk.
+    try:
+        code, _, log = run("the cat sat\n" * 2000, "--task=tokens", "--output", output)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (code, output.read_text()) == (1, "earlier\n") and str(output) in log
+    assert sorted(file.name for file in tmp_path.iterdir() if file.is_file()) == ["in.txt", "out.jsonl"]
 
 
-@hypothesis.given(st.lists(st.integers(1, 512), max_size=80), st.booleans())
-def test_batches_return_each_example_and_come_in_few_shapes(lengths, pack):
-    examples = [batching.Example([index + 1] * length, [0] * length, []) for index, length in enumerate(lengths)]
-    shapes = set()
-    results = batching.run(
-        lambda batch: shapes.add(batch["input_ids"].shape) or batch["input_ids"], examples, 1024, pack
-    )
-    assert [ids[ids > 0].tolist() for ids in results] == [example.input_ids for example in examples]
-    assert shapes <= {(rows, length) for length in (32, 64, 128, 256, 512) for rows in (1, 1024 // length)}
+@pytest.mark.parametrize("template", toy_tokenizer.TEMPLATES[:2])
+def test_masks_are_found_in_both_texts_whatever_the_tokenizer(model, template):
+    toy = bertjax.Model(dataclasses.replace(model.bundle, tokenizer=toy_tokenizer.ToyTokenizer(template)))
+    toy.network = model.network
+    pair = ("ban<mask> del del del<mask>", "<mask> gir")
+    (laid_out,) = toy.predict([("ban", "gir")], "tokens")
+    assert len(laid_out["tokens"]) == 2 + template.overhead(is_pair=True)
+    (cut,) = toy.predict([pair], top_k=1, max_length=5 + template.overhead(is_pair=True))
+    assert [len(guesses) for guesses in cut["masks"]] == [1, 0, 1] and cut["truncated"] == 3
 
 
 def test_a_new_process_gives_the_same_output_and_imports_only_what_it_needs(model, tmp_path):

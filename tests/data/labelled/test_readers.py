@@ -6,11 +6,14 @@ import logging
 import pytest
 
 from bertjax import config
-from bertjax.data.labelled import conll, sources, squad
+from bertjax.data.labelled import conll, sources, squad, tags
 from bertjax.data.labelled.sources import Data, Source
 from bertjax.errors import UserError
-from bertjax.tasks import base, choice, classification, metrics, splits
+from bertjax.tasks import splits
+from bertjax.tasks.table import TASKS
+from bertjax.tasks.task import pick
 
+choice, classification = TASKS["choice"], TASKS["classification"]
 ROWS = [('He said "no"; she, too', "yes"), ("Émile\nagain", "no"), ('"Quoted"', "yes"), ("=1+1", "no")]
 
 
@@ -30,7 +33,7 @@ def warnings(caplog, monkeypatch):
 
 
 def stock_data(name, **changes):
-    return base.pick(Data, config.stock(f"finetune/{name}.py").data, **changes)
+    return pick(Data, config.stock(f"finetune/{name}.py").data, **changes)
 
 
 def table(rows, delimiter=",", **options):
@@ -58,8 +61,8 @@ def table(rows, delimiter=",", **options):
 )
 def test_each_data_set_is_read_whole_with_its_own_config(shared, warnings, name, folder, counts):
     kind = config.stock(f"finetune/{name}.py").task.kind
-    found = splits.read(kind, stock_data(name, path=str(shared / "data" / folder)))
-    assert {split: len(examples) for split, examples in found.examples.items()} == counts
+    found = splits.read(TASKS[kind], stock_data(name, path=str(shared / "data" / folder)))
+    assert {split: len(examples) for split, examples in found.cases.items()} == counts
     assert not [record for record in warnings.records if record.levelno >= logging.WARNING]
 
 
@@ -71,7 +74,7 @@ def test_the_remaining_public_files_are_read_whole(shared):
     assert (len(second), sum(not question.label for question in second)) == (11873, 5945)
     assert [len(squad.read(source(f"xquad/xquad.{code}.json"), Data())) for code in ("en", "zh")] == [1190, 1190]
     train = conll.read(source("wnut17/wnut17train.conll"), Data())
-    assert (sum(len(s.words) for s in train), sum(len(metrics.entities(s.label)) for s in train)) == (62730, 1975)
+    assert (sum(len(s.words) for s in train), sum(len(tags.entities(s.label)) for s in train)) == (62730, 1975)
 
     names = ("val.head.csv", "val_full.head20.csv", "test.head40.csv")
     val, full, test = (choice.read(source(f"swag/{name}"), stock_data("swag")) for name in names)
@@ -155,7 +158,7 @@ def test_a_comma_in_a_score_is_decimal_only_when_that_is_certain(write):
 def test_bad_data_is_refused_by_file_and_line(write, tmp_path, kind, train, dev, message):
     write("train.csv", train), write("dev.csv", dev)
     with pytest.raises(UserError, match=message):
-        splits.read(kind, Data(path=str(tmp_path)))
+        splits.read(TASKS[kind], Data(path=str(tmp_path)))
 
 
 def test_a_summary_row_is_not_taken_for_a_score(write):
@@ -186,7 +189,7 @@ def test_splits_are_found_by_name_and_never_guessed_between(write, tmp_path):
 
 def test_one_file_is_split_into_train_and_dev(write):
     source = write("mine.csv", table([("text", "label"), *((index, index % 2) for index in range(30))]))
-    examples = splits.read("classification", Data(path=source.location)).examples
+    examples = splits.read(TASKS["classification"], Data(path=source.location)).cases
     assert len(examples["dev"]) == 3
     assert sorted(int(example.text) for example in examples["train"] + examples["dev"]) == list(range(30))
 
@@ -242,7 +245,7 @@ def test_tfds_records_match_the_files_in_order_and_in_labels(tmp_path):
     }
     test = [row | {"label": -1} for row in rows]
     path = store("nli", features, train=rows, validation_matched=rows, validation_mismatched=rows, test_matched=test)
-    examples = splits.read("classification", stock_data("mnli", path=path)).examples
+    examples = splits.read(TASKS["classification"], stock_data("mnli", path=path)).cases
     assert [example[:3] for example in examples["dev_mismatched"][:2]] == [
         ("p0", "é", "entailment"),
         ("p1", "é", "neutral"),
@@ -251,15 +254,17 @@ def test_tfds_records_match_the_files_in_order_and_in_labels(tmp_path):
 
     rows = [{"sentence": "s", "label": 1}]
     path = store("sst", {"sentence": text, "label": classes("negative positive")}, train=rows, validation=rows)
-    assert splits.read("classification", stock_data("sst2", path=path)).examples["dev"][0].label == "1"
+    assert splits.read(TASKS["classification"], stock_data("sst2", path=path)).cases["dev"][0].label == "1"
 
     rows = [{"tokens": ["Al", "ran"], "ner": [1, 0]}]
     features = {"tokens": tfds.features.Sequence(text), "ner": tfds.features.Sequence(classes("O B-PER"))}
-    examples = splits.read("tagging", stock_data("conll", path=store("ner", features, train=rows, dev=rows))).examples
+    examples = splits.read(
+        TASKS["tagging"], stock_data("conll", path=store("ner", features, train=rows, dev=rows))
+    ).cases
     assert examples["dev"][0][:2] == (("Al", "ran"), ("B-PER", "O"))
 
     rows = [{"id": "q", "question": "?", "context": "a b", "answers": {"text": ["b"], "answer_start": [2]}}]
     features = {"id": text, "question": text, "context": text}
     features["answers"] = tfds.features.Sequence({"text": text, "answer_start": np.int32})
     path = store("qa", features, train=rows, validation=rows)
-    assert splits.read("span", stock_data("squad1", path=path)).examples["dev"][0].label == (("b", 2),)
+    assert splits.read(TASKS["span"], stock_data("squad1", path=path)).cases["dev"][0].label == (("b", 2),)

@@ -2,23 +2,24 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.tasks import batches
-from bertjax.tasks.base import Item, Tokens
+from bertjax.data.rows import Example
+from bertjax.finetuning.batches import Batches
+from bertjax.tasks.task import Item
 
 
 def numbered(lengths):
     """Items whose ids and label are their index."""
-    return [Item((Tokens(np.full(length, index, np.int32), 2),), index) for index, length in enumerate(lengths)]
+    return [Item((Example([index] * n, slice(0, 2), slice(2, n), 1),), index) for index, n in enumerate(lengths)]
 
 
 @given(st.lists(st.integers(3, 60), min_size=1, max_size=40), st.integers(1, 17), st.integers(1, 8), st.booleans())
 def test_each_epoch_has_every_item_once_and_intact(lengths, batch_size, multiple, packing):
-    stream = batches.Stream(numbered(lengths), 2 * len(lengths), batch_size, 0, 128, packing)
-    order = np.concatenate([stream.members(step) for step in range(stream.steps)]).reshape(2, -1)
+    batches = Batches(numbered(lengths), 2 * len(lengths), batch_size, 0, 128, packing)
+    order = np.concatenate([batches.members(step) for step in range(batches.steps)]).reshape(2, -1)
     assert (np.sort(order) == np.arange(len(lengths))).all()
-    for step, batch in enumerate(stream.batches(0, multiple)):
+    for step, batch in enumerate(batches.from_step(0, multiple)):
         assert len(batch["input_ids"]) % multiple == 0
-        assert sorted(batch["labels"][batch["weights"] > 0]) == sorted(stream.members(step))
+        assert sorted(batch["labels"][batch["weights"] > 0]) == sorted(batches.members(step))
         for row, slot in np.argwhere(batch["weights"]):
             label, own = batch["labels"][row, slot], np.flatnonzero(batch["example_ids"][row] == slot + 1)
             assert (own[0], own[-1]) == (batch["first_positions"][row, slot], batch["last_positions"][row, slot])
@@ -28,8 +29,8 @@ def test_each_epoch_has_every_item_once_and_intact(lengths, batch_size, multiple
 
 
 def test_more_devices_or_a_resume_move_no_token():
-    stream = batches.Stream(numbered(np.random.default_rng(0).integers(3, 60, 100)), 300, 16, 5, 128)
-    for alone, split in zip(list(stream.batches(0, 1))[7:], stream.batches(7, 16), strict=True):
+    batches = Batches(numbered(np.random.default_rng(0).integers(3, 60, 100)), 300, 16, 5, 128)
+    for alone, split in zip(list(batches.from_step(0, 1))[7:], batches.from_step(7, 16), strict=True):
         rows = len(alone["input_ids"])
         assert all((split[name][:rows] == alone[name]).all() for name in alone)
         assert not split["example_ids"][rows:].any() and not split["weights"][rows:].any()
@@ -37,5 +38,5 @@ def test_more_devices_or_a_resume_move_no_token():
 
 def test_a_rare_long_batch_does_not_pad_a_whole_run():
     lengths = np.clip(np.random.default_rng(0).gamma(2, 6, 70_000).astype(int) + 2, 3, 66)  # Much like SST-2's.
-    stream = batches.Stream(numbered(lengths), 3 * len(lengths), 32, 0, 128)
-    assert len(set(stream.rows(1))) == 2 and stream.fill(1) > 0.7
+    batches = Batches(numbered(lengths), 3 * len(lengths), 32, 0, 128)
+    assert len(set(batches.row_counts(1))) == 2 and batches.fill(1) > 0.7

@@ -19,7 +19,9 @@ _JSON_START = re.compile(r'\s*\[?\s*\{\s*"[^"]*"\s*:')
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class Input:
+    """One thing that `predict` is asked about, before any task has made sense of it."""
+
     where: str  # For messages: "in.txt, line 3".
     fields: Mapping[str, Any]
 
@@ -35,25 +37,27 @@ class Record:
         """The one text, or the two of a pair."""
         if "text" not in self.fields and "question" in self.fields:
             return [self.string("question"), self.string("context")]
-        single = self.fields.get("text_pair") in (None, "")
-        return [self.string(key) for key in ("text", "text_pair")[: 2 - single]]
+        if self.fields.get("text_pair") in (None, ""):
+            return [self.string("text")]
+        return [self.string("text"), self.string("text_pair")]
 
 
-def from_values(values: Iterable[Any]) -> Iterator[Record]:
-    """Each value is a string, a pair of strings, a dict like a JSON line, or already a `Record`."""
+def from_values(values: Iterable[Any]) -> Iterator[Input]:
+    """Each value is a string, a pair of strings, a dict like a JSON line, or already an `Input`."""
     for number, value in enumerate([values] if isinstance(values, str | Mapping) else values, 1):
         where = f"Input {number}"
-        if isinstance(value, Record):
+        if isinstance(value, Input):
             yield value
         elif isinstance(value, Mapping):
-            yield Record(where, value)
+            yield Input(where, value)
         elif isinstance(value, tuple | list) and len(value) == 2:
-            yield Record(where, {"text": value[0], "text_pair": value[1]})
+            text, text_pair = value
+            yield Input(where, {"text": text, "text_pair": text_pair})
         else:
-            yield Record(where, {"text": value})
+            yield Input(where, {"text": value})
 
 
-def read(file: str | None, form: str | None = None, encoding: str = "utf-8", pairs: bool = False) -> Iterator[Record]:
+def read(file: str | None, form: str | None = None, encoding: str = "utf-8", pairs: bool = False) -> Iterator[Input]:
     """Reads a file, or standard input for None. With `pairs`, `PAIR_SEPARATOR` splits a line of text in two.
 
     A blank line of text is an input unless only blank lines follow, so that output line n answers input line n.
@@ -75,11 +79,11 @@ def read(file: str | None, form: str | None = None, encoding: str = "utf-8", pai
             continue
         where = f"{name}, line {number}"
         if form == "jsonl":
-            yield Record(where, _parse_object(line, where))
+            yield Input(where, _parse_object(line, where))
             continue
-        yield from (Record(f"{name}, line {blank}", {"text": ""}) for blank in range(previous + 1, number))
+        yield from (Input(f"{name}, line {blank}", {"text": ""}) for blank in range(previous + 1, number))
         first, separator, second = line.rpartition(PAIR_SEPARATOR)
-        yield Record(where, {"text": first, "text_pair": second} if pairs and separator else {"text": line})
+        yield Input(where, {"text": first, "text_pair": second} if pairs and separator else {"text": line})
         previous = number
 
 

@@ -1,0 +1,128 @@
+"""Checks a fine-tuning config once, and turns it into the dataclasses that `finetuning/` takes."""
+
+import copy
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from bertjax.config import common, keys
+from bertjax.config.loading import stock
+from bertjax.data.labelled.sources import Data
+from bertjax.errors import UserError
+from bertjax.finetuning.settings import Glue, Problem, Sweep, Trial
+from bertjax.model.head_config import Head
+from bertjax.tasks import table
+from bertjax.tasks.task import pick
+from bertjax.training.optimizer import Schedule
+
+GLUE_TASKS = ("mnli", "qqp", "qnli", "sst2", "cola", "stsb", "mrpc", "rte", "wnli")
+
+# The keys that a sweep may vary, and the `sweep.*` key that lists each one's values.
+_GRIDS = {"learning_rate": "learning_rates", "batch_size": "batch_sizes", "epochs": "epochs"}
+
+log = logging.getLogger(__name__)
+
+
+def check(config: ConfigDict, name: str = "This") -> Sweep | Glue:
+    """`name` is what a message calls the config."""
+    if "task" not in config:
+        raise UserError(f"{name} is a pre-training config. Use one such as configs/finetune/classify.py.")
+    common.run_settings(config)
+    grid = {key: _grid_values(config, key) for key in _GRIDS} | {"seed": _seeds(config)}
+    if not config.sweep.glue_tasks:
+        return _sweep(config, grid)
+    if unknown := [task for task in config.sweep.glue_tasks if task not in GLUE_TASKS]:
+        raise UserError(f"sweep.glue_tasks has {unknown[0]!r}, which is not one of {', '.join(GLUE_TASKS)}.")
+    if not config.data.path:
+        raise UserError("data.path is empty. Give the folder that holds CoLA/, SST-2/ and the rest, or tfds:glue.")
+    return Glue({task: _sweep(_for_glue_task(config, task), grid) for task in config.sweep.glue_tasks})
+
+
+def _sweep(config: ConfigDict, grid: dict[str, Sequence[Any]]) -> Sweep:
+    problem = _problem(config)
+    trials = {}
+    for values in itertools.product(*grid.values()):
+        own = copy.deepcopy(config)
+        own.update(dict(zip(grid, values, strict=True)))
+        trial = _trial(own)
+        trials[trial.name] = trial  # A value that is listed twice runs once.
+    return Sweep(problem, tuple(trials.values()), config.task.metric)
+
+
+def _problem(config: ConfigDict) -> Problem:
+    if not config.init:
+        raise UserError("init is empty. Name the model to fine-tune with --config.init=MODEL.")
+    auto_pooling = config.head.pooling == "auto"
+    return Problem(
+        kind=config.task.kind,
+        data=pick(Data, config.data),
+        settings=pick(table.find(config.task.kind).settings_class, config.task, max_length=config.max_length),
+        glue=config.task.glue,
+        tune_threshold=config.task.tune_threshold,
+        init=config.init,
+        lowercase=config.data.lowercase,
+        strip_accents=config.data.strip_accents,
+        model=common.model_keys(config),
+        head=pick(Head, config.head, pooling=Head.pooling if auto_pooling else config.head.pooling),
+        auto_pooling=auto_pooling,
+    )
+
+
+def _trial(config: ConfigDict) -> Trial:
+    return Trial(
+        learning_rate=config.learning_rate,
+        batch_size=config.batch_size,
+        epochs=config.epochs,
+        steps=config.steps,
+        schedule=Schedule(config.warmup, config.decay, config.cooldown),
+        pack=config.data.pack,
+        run=common.run_settings(config),
+        recorded=keys.as_dict(config),
+    )
+
+
+def _grid_values(config: ConfigDict, key: str) -> Sequence[Any]:
+    """The values that a sweep tries for one key."""
+    grid_key = f"sweep.{_GRIDS[key]}"
+    values = config.sweep[_GRIDS[key]]
+    if not values or _rank(config, key) > _rank(config, grid_key):
+        return (config[key],)
+    is_whole = key == "batch_size"
+    if not all(isinstance(value, int if is_whole else int | float) and 0 < value < 1e9 for value in values):
+        numbers = "whole numbers" if is_whole else "numbers"
+        raise UserError(f"{grid_key}={values} must be positive {numbers}, with commas between.")
+    if key in keys.chosen_by_user(config) and config[key] not in values:
+        log.warning("%s=%s is not used, since %s=%s lists the values to try.", key, config[key], grid_key, values)
+    return values
+
+
+def _rank(config: ConfigDict, key: str) -> int:
+    """A flag outranks the user's config file, and that outranks a shipped config."""
+    if key in config.flags:
+        return 2
+    return 1 if key in keys.chosen_by_user(config) else 0
+
+
+def _seeds(config: ConfigDict) -> list[int]:
+    if config.sweep.restarts < 1:
+        raise UserError(f"sweep.restarts={config.sweep.restarts} counts the runs of each setting, so it is at least 1.")
+    return [(config.seed + restart) % 2**32 for restart in range(config.sweep.restarts)]
+
+
+def _for_glue_task(config: ConfigDict, name: str) -> ConfigDict:
+    """`config`, with one task's own `task.*` and `data.*` keys wherever the user has not set them."""
+    own = stock(f"finetune/{name}.py")
+    chosen = keys.chosen_by_user(config)
+    merged = copy.deepcopy(config)
+    for section in ("task", "data"):
+        merged[section].update({key: value for key, value in own[section].items() if f"{section}.{key}" not in chosen})
+    dataset, at, data_dir = config.data.path.partition("@")
+    if dataset.startswith("tfds:"):
+        merged.data.path = f"{dataset}/{name}{at}{data_dir}"
+    else:
+        merged.data.path = f"{config.data.path}/{own.task.glue}"
+    merged.sweep.glue_tasks = ()
+    return merged

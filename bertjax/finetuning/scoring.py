@@ -1,0 +1,51 @@
+"""A model's predictions and scores on a run's splits."""
+
+import dataclasses
+import functools
+
+from bertjax.finetuning.outputs import Outputs, Results
+from bertjax.finetuning.settings import Problem
+from bertjax.inference.runner import Forward, Runner
+from bertjax.model.parameters import Params
+from bertjax.system import hosts
+from bertjax.tasks.splits import Splits
+from bertjax.tasks.task import Prediction, Predictor, Setup
+
+
+@dataclasses.dataclass
+class Scorer:
+    """Its methods take parameters that are on the mesh, and all hosts call them."""
+
+    problem: Problem
+    data: Splits
+    setup: Setup  # With the settings last chosen on dev, if any are tuned.
+    runner: Runner
+    forward: Forward
+    _dev: list[Prediction] | None = None  # From the last evaluation, which the loop makes after its last step.
+
+    def evaluate(self, params: Params) -> Results:
+        self._dev = self._predict(params, "dev")
+        if self.problem.tune_threshold:
+            settings, self._dev = self.problem.task.tune(self.data.cases["dev"], self._dev, self.setup.settings)
+            self.setup = dataclasses.replace(self.setup, settings=settings)
+        return {"eval": self._score("dev", self._dev)}
+
+    def write_outputs(self, params: Params, outputs: Outputs) -> Results:
+        if self._dev is None:  # No step was left to take.
+            self.evaluate(params)
+        predictions = {"dev": self._dev or []}
+        for split in self.data.evaluated:
+            if split not in predictions:
+                predictions[split] = self._predict(params, split)
+        results = {
+            split: self._score(split, found) for split, found in predictions.items() if self.data.has_labels(split)
+        }
+        hosts.first(lambda: outputs.write(predictions, results))
+        return results
+
+    def _predict(self, params: Params, split: str) -> list[Prediction]:
+        predictor = Predictor(self.setup, functools.partial(self.runner.run, self.forward, params))
+        return self.problem.task.predict(self.data.cases[split], [predictor])
+
+    def _score(self, split: str, found: list[Prediction]) -> dict[str, float]:
+        return self.problem.task.score(self.data.cases[split], found, self.data.labels)

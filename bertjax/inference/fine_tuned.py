@@ -1,0 +1,82 @@
+"""Prediction with a fine-tuned head, for any task. `ensemble` names more models to average with."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from bertjax.data.labelled.inputs import Input
+from bertjax.data.rows import Example
+from bertjax.errors import UserError, some
+from bertjax.inference import chunks
+from bertjax.inference.loaded import Loaded, Mode, Result
+from bertjax.tasks import table
+from bertjax.tasks.task import Predictor, Setup, pick
+
+_CHARACTERS_PER_TOKEN = 4
+
+
+def modes() -> dict[str, Mode]:
+    found = {}
+    for kind, task in table.TASKS.items():
+        output = task.output(labels=())
+        found[task.mode] = Mode(
+            run=functools.partial(_run, kind),
+            parts=("encoder",) if output.size is None else (output.name,),
+            options=("max_length", "ensemble", *task.options),
+            takes_pairs=task.takes_pairs,
+            check=task.parse,
+        )
+    return found
+
+
+def predictors(kind: str, models: Sequence[Loaded], max_length: int | None = None, **options: Any) -> list[Predictor]:
+    """These models as an ensemble, for the task's `predict`."""
+    task = table.find(kind)
+    members: list[Predictor] = []
+    for number, model in enumerate(models, 1):
+        saved = model.bundle.task
+        name = f"Model {number}" if len(models) > 1 else "This model"
+        if saved is None or saved.kind != kind:
+            raise UserError(f"{name} has no {kind} head. Fine-tune it first, or use --task {model.default_task}.")
+        if members and sorted(saved.labels) != sorted(members[0].setup.labels):
+            raise UserError(
+                f"{name} has the labels {some(saved.labels)}, and model 1 has {some(members[0].setup.labels)}. "
+                "The models of an ensemble need the same labels."
+            )
+        length = model.length_limit(max_length, saved.settings.get("max_length", task.usual_length))
+        settings = task.with_options(pick(task.settings_class, saved.settings, max_length=length), **options)
+        setup = Setup(model.tokenizer, saved.labels, settings, model.config.causal)
+        members.append(Predictor(setup, model.network.task_logits))
+    return members
+
+
+def _run(
+    kind: str,
+    model: Loaded,
+    inputs: Iterable[Input],
+    max_length: int | None = None,
+    ensemble: Sequence[Loaded] = (),
+    **options: Any,
+) -> Iterator[Result]:
+    task = table.find(kind)
+    members = predictors(kind, [model, *ensemble], max_length, **options)
+    setup = members[0].setup
+
+    if not task.truncates:
+
+        def estimated_tokens(parsed: Any) -> int:
+            characters = sum(len(text) for text in task.texts(parsed))
+            return setup.tokenizer.template.overhead(is_pair=False) + characters // _CHARACTERS_PER_TOKEN
+
+        in_chunks = chunks.split(map(task.parse, inputs), estimated_tokens, model.window_tokens)
+        return (result for chunk in in_chunks for result in task.respond(chunk, members, **options))
+
+    # Each input's longest example is laid out ahead, to size the chunks and to report what was cut as all modes do.
+    ahead, behind = itertools.tee((given.where, task.parse(given)) for given in inputs)
+    longest = ((where, setup.example(*task.texts(parsed))) for where, parsed in ahead)
+
+    def compute(chunk: list[Example]) -> list[Result]:
+        return task.respond([parsed for _, parsed in itertools.islice(behind, len(chunk))], members, **options)
+
+    return model.results(chunks.report_truncation(longest, setup.settings.max_length), compute)

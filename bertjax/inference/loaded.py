@@ -1,0 +1,87 @@
+"""What every mode of prediction works with: a model, its weights on the devices, and its inputs in chunks."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from bertjax.data import rows
+from bertjax.data.labelled.inputs import Input
+from bertjax.data.rows import Example
+from bertjax.errors import UserError
+from bertjax.inference import chunks
+from bertjax.interop.bundle import Bundle
+from bertjax.tasks import table
+from bertjax.text.tokenizer import Encoding
+
+if TYPE_CHECKING:
+    from bertjax.inference.network import Network
+
+Result = dict[str, Any]  # One line of `predict`'s output.
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """One value of `predict --task`."""
+
+    run: Callable[..., Iterator[Result]]  # (model, inputs, **options). It checks the options before it returns.
+    parts: tuple[str, ...]  # Of the parameters, which it needs.
+    options: tuple[str, ...] = ("max_length",)
+    takes_pairs: bool = False  # Whether a line of plain text may hold a pair.
+    check: Callable[[Input], object] = Input.texts  # Refuses a bad input, so that a file can be checked first.
+
+
+class Loaded:
+    """The part of the public `Model` that the modes use. JAX is imported only when `network` is first asked for."""
+
+    def __init__(self, bundle: Bundle, window_tokens: int = 1 << 15):
+        self.bundle = bundle
+        self.config, self.tokenizer, self.params = bundle.config, bundle.tokenizer, bundle.params
+        self.window_tokens = window_tokens  # The size of a chunk.
+
+    @functools.cached_property
+    def network(self) -> "Network":
+        from bertjax.inference.network import Network
+
+        return Network(self.bundle)
+
+    @property
+    def default_task(self) -> str:
+        """The mode of the model's head."""
+        if self.bundle.task:
+            return table.find(self.bundle.task.kind).mode
+        can_fill = "masked_lm" in self.params and not self.config.causal and not self.bundle.embedding
+        return "fill-mask" if can_fill else "embed"
+
+    def length_limit(self, max_length: int | None, default: int | None = None) -> int:
+        """Checks a length that was asked for, or else returns `default` as far as the model's positions reach."""
+        if max_length is None:
+            return min(default or self.config.max_position_embeddings, self.config.max_position_embeddings)
+        self.check_room(max_length)
+        self.config.check_length(max_length, "max_length")
+        return max_length
+
+    def check_room(self, max_length: int) -> None:
+        least = self.tokenizer.template.overhead(is_pair=True)
+        if max_length < least:
+            raise UserError(f"max_length={max_length} must be at least {least}, to leave room for the special tokens.")
+
+    def examples(
+        self, inputs: Iterable[Input], max_length: int | None, encode: Callable[[str], Encoding] | None = None
+    ) -> Iterator[Example]:
+        """Each input's text or pair as one example. Truncation is reported."""
+        encode_text = encode or self.tokenizer.encode
+
+        def lay_out(given: Input) -> Example:
+            texts = [encode_text(text) for text in given.texts()]
+            return rows.lay_out_encodings(self.tokenizer.template, texts, max_length)
+
+        return chunks.report_truncation(((given.where, lay_out(given)) for given in inputs), max_length)
+
+    def results(
+        self, examples: Iterable[Example], compute: Callable[[list[Example]], Iterable[Result]], cost: int = 1
+    ) -> Iterator[Result]:
+        """Runs `compute` on a chunk of examples at a time. Chunks are `cost` times shorter than usual."""
+        for chunk in chunks.split(examples, lambda example: cost * example.length, self.window_tokens):
+            for example, result in zip(chunk, compute(chunk), strict=True):
+                yield result | {"truncated": example.dropped} if example.dropped else result

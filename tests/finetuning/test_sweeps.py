@@ -1,0 +1,96 @@
+"""Grids of trials, and what a config file's keys mean in them."""
+
+import json
+import shutil
+
+import pytest
+
+from bertjax import finetune
+from bertjax.system import cli
+
+GOOD = "rate0.01-batch16-epochs10-seed0"
+
+
+@pytest.fixture
+def sweep(arguments, trained, tmp_path, capsys):
+    """Runs a sweep over these rates in `tmp_path`, in which the trial at 0.01 is already done."""
+    shutil.copytree(trained("classify"), tmp_path / "trials" / GOOD)
+
+    def sweep(rates, expected_code=0):
+        code = cli.run(finetune.main, arguments("classify", tmp_path, **{"sweep.learning_rates": rates}))
+        log = capsys.readouterr().err
+        assert code == expected_code, log
+        return log, json.loads((tmp_path / "sweep.json").read_text())
+
+    return sweep
+
+
+def config_file(folder, start, *lines):
+    body = "".join(f"    {line}\n" for line in (f"config = {start}", *lines, "return config"))
+    imports = "from bertjax.config import stock\nfrom bertjax.task_config import defaults\n"
+    (folder / "mine.py").write_text(f"{imports}def get_config():\n{body}")
+    return str(folder / "mine.py")
+
+
+def test_a_diverged_trial_is_recorded_and_the_sweep_goes_on(sweep, tmp_path):
+    _, summary = sweep("1e8,0.01")
+    assert summary["best"] == GOOD and list(summary["failed"]) == ["rate1e+08-batch16-epochs10-seed0"]
+    assert (tmp_path / "model/model.safetensors").exists()
+
+    log, _ = sweep("1e8", expected_code=1)
+    assert "Every trial" in log and "steps of" not in log
+
+
+def test_finished_trials_outlive_changes_to_the_grid(sweep, tmp_path):
+    log, summary = sweep("0.01,1e-9")
+    assert log.count("already finished") == 1 and len(summary["trials"]) == 2
+
+    (tmp_path / "model/model.safetensors").unlink()
+    log, summary = sweep("1e-9")
+    assert "already finished" in log and list(summary["trials"]) == [summary["best"]] != [GOOD]
+    for name in ("model/model.safetensors", "results.json", "test_predictions.jsonl"):
+        assert (tmp_path / name).read_bytes() == (tmp_path / "trials" / summary["best"] / name).read_bytes()
+
+
+def test_a_sweep_never_replaces_a_single_runs_model(arguments, trained, tmp_path, capsys):
+    workdir = shutil.copytree(trained("classify"), tmp_path / "run")
+    assert cli.run(finetune.main, arguments("classify", workdir, **{"sweep.restarts": 2})) == 1
+    assert "holds a single run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['stock("finetune/glue.py")', 'config.data.text = "review"'],
+        ['defaults(text="review")'],
+    ],
+    ids=["assigned", "argument"],
+)
+def test_a_glue_sweep_follows_a_config_files_data_keys(tmp_path, capsys, lines):
+    (tmp_path / "SST-2").mkdir()
+    (tmp_path / "SST-2/train.tsv").write_text("sentence\tlabel\ngood\t1\nbad\t0\n")
+    file = config_file(tmp_path, *lines, 'config.sweep.glue_tasks = ("sst2",)', 'config.init = "/no/such/model"')
+    flags = ["--config", file, f"--config.data.path={tmp_path}", "--workdir", str(tmp_path / "run")]
+    assert cli.run(finetune.main, flags) == 1
+    assert "has no column called 'review'" in capsys.readouterr().err
+
+
+def test_a_config_files_model_key_is_refused_if_the_model_contradicts_it(arguments, tmp_path, capsys):
+    file = config_file(tmp_path, 'stock("finetune/classify.py")', "config.model.max_position_embeddings = 128")
+    assert cli.run(finetune.main, [*arguments("classify", tmp_path / "run"), "--config", file]) == 1
+    assert "model.max_position_embeddings=128 contradicts" in capsys.readouterr().err
+
+
+def test_one_rate_outranks_a_grid_from_a_lower_place(tmp_path):
+    from bertjax import config
+    from bertjax.config import finetuning
+
+    def rates(*lines, **flags):
+        file = config_file(tmp_path, 'stock("finetune/glue.py")', 'config.data.path = "glue"', *lines)
+        return [trial.learning_rate for trial in finetuning.check(config.load(file, flags)).sweeps["rte"].trials]
+
+    own_grid = "config.sweep.learning_rates = (0.1, 0.2)"
+    assert rates() == [5e-5, 4e-5, 3e-5, 2e-5]
+    assert rates("config.learning_rate = 0.5") == rates(learning_rate="0.5") == [0.5]
+    assert rates(own_grid, learning_rate="0.5") == [0.5]
+    assert rates(own_grid, "config.learning_rate = 0.5") == [0.1, 0.2]
