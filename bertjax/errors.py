@@ -11,6 +11,10 @@ class UserError(ValueError):
     """Something the user can fix. Commands print the message alone and exit with `EXIT_FAILED`."""
 
 
+class Diverged(UserError):
+    """Training stopped because its loss blew up or was not finite."""
+
+
 class Retry(BaseException):
     """The run stopped through no fault of its own, and the same command will resume it.
 

@@ -49,3 +49,36 @@ def finished(micro, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("finished")
     assert support.run_train(*micro, "--workdir", workdir) == 0
     return workdir
+
+
+@pytest.fixture(scope="session")
+def nano(micro):
+    """The flags of that run with a single program to compile, and no evaluation."""
+    import support
+
+    return [f"--config={support.NANO}", *micro[1:]]
+
+
+@pytest.fixture(scope="session")
+def nano_finished(nano, tmp_path_factory):
+    """Its workdir, with the checkpoints of steps 6, 8, 9 and 12. Copy it before changing it."""
+    import support
+
+    workdir = tmp_path_factory.mktemp("nano")
+    assert support.run_train(*nano, "--config.keep_checkpoints=4", "--workdir", workdir) == 0
+    return workdir
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """The fake behind every gs:// path of this test, with no waits between tries."""
+    from support.fake_bucket import FakeBucket
+
+    fake = FakeBucket(tmp_path / "bucket")
+    fake.root.mkdir()
+    fake.install(monkeypatch)
+    monkeypatch.setenv("BERTJAX_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("bertjax.system.bucket.WAITS", (0,) * 7)
+    monkeypatch.setattr("bertjax.system.lock.RENEW_SECONDS", 0.05)
+    monkeypatch.setattr("bertjax.system.lock.EXPIRE_SECONDS", 2)
+    return fake

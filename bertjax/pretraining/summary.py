@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bertjax.data.corpus import store
+from bertjax.data.corpus import shard_format, store
 from bertjax.data.corpus.layouts import LAYOUTS
 from bertjax.data.sampling.examples import Documents
 from bertjax.data.sampling.parts import Parts
@@ -93,7 +93,7 @@ def _source(tokens: store.SourceTokens, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _opening(tokens: store.SourceTokens, tokenizer: Tokenizer) -> str:
     """How a source begins, with a bar between sentences."""
-    markers = store.markers(tokens.dtype)
+    markers = shard_format.markers(tokens.dtype)
     sentences: list[list[int]] = []
     for value in tokens.read(0, _OPENING_TOKENS).tolist():
         if value in markers:

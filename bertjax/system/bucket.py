@@ -41,6 +41,19 @@ def retrying(call: Callable[[], T], path: os.PathLike[str]) -> T:
         time.sleep(wait)
 
 
+def raise_if_unreachable(error: BaseException, path: str | os.PathLike[str]) -> None:
+    """For a library that reads a bucket by itself: raises unless its error may be about what is stored there."""
+    if "://" not in os.fspath(path):
+        return
+    cause: BaseException | None = error
+    while isinstance(cause, Exception):
+        if _is_passing(cause):
+            raise Outage(f"{path} could not be reached ({_brief(cause)}).") from error
+        if _LASTING.get(_tensorflow_kind(cause) or "") is PermissionError:
+            raise PermissionError(f"{path}: {_brief(cause)}") from error
+        cause = cause.__cause__
+
+
 class BucketPath(gpath.PosixGPath):
     """An etils path whose requests all go through `retrying`."""
 

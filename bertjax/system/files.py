@@ -65,6 +65,15 @@ def open_bytes(name: PathLike) -> Iterator[BinaryIO]:
         raise UserError(f"{file} cannot be read; it may be truncated or damaged ({error}).") from error
 
 
+def read_range(name: PathLike, start: int, size: int) -> bytes:
+    """Fewer bytes than `size` if the file ends first."""
+    if is_remote(name):
+        return BucketPath(name).read_range(start, size)
+    with open(name, "rb") as stream:
+        stream.seek(start)
+        return stream.read(size)
+
+
 def read_lines(file: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, str]]:
     """Yields (line number from 1, line without its ending), in bounded memory."""
     with open_bytes(file) as stream:

@@ -36,6 +36,8 @@ _DENIED = re.compile("PERMISSION_DENIED|UNAUTHENTICATED|PermissionDenied|Unauthe
 _NOT_DAMAGE = re.compile(f"{_DENIED.pattern}|UNAVAILABLE|RESOURCE_EXHAUSTED|DEADLINE_EXCEEDED|ABORTED|OS error (?!2:)")
 
 Trees = dict[str, Any]  # What a checkpoint holds: "params" and "moments".
+ShapesFor = Callable[[Any], Trees]  # From Orbax's metadata to the shapes to load.
+OnHosts = Callable[[Callable[[], str]], list[str]]  # Calls a function on every host that is reading.
 
 log = logging.getLogger(__name__)
 
@@ -192,7 +194,7 @@ def latest_params(checkpoints: files.PathLike) -> tuple[int, Params]:
     def as_numpy(metadata: Any) -> Trees:
         # The first release stored one checksum only, which covers the moments too.
         wanted = ["params"] if "params_checksum" in metadata.custom_metadata else ["params", "moments"]
-        stored = {name: metadata.metadata[name] for name in wanted}
+        stored = {name: dict(metadata.metadata[name]) for name in wanted}
         return jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), stored)
 
     for name in _in_order_of_trust(folder):
@@ -208,19 +210,39 @@ def latest_params(checkpoints: files.PathLike) -> tuple[int, Params]:
     raise UserError(f"{folder} holds no checkpoint that can be loaded yet.")
 
 
-def _read(path: files.Path, shapes_for: Callable[[Any], Trees], on_hosts: Callable[[Any], list[str]]) -> Trees:
+def _read(path: files.Path, shapes_for: ShapesFor, on_hosts: OnHosts) -> Trees:
     """The one reader: loads the trees that `shapes_for(metadata)` describes, and verifies their checksum."""
+    try:
+        return _read_and_verify(path, shapes_for, on_hosts, from_copy=False)
+    except _Damaged:
+        if not files.is_remote(path):
+            raise
+        # Orbax takes some failed requests for missing files, so only a copy can tell an outage from damage.
+        return _read_and_verify(path, shapes_for, on_hosts, from_copy=True)
+
+
+def _read_and_verify(path: files.Path, shapes_for: ShapesFor, on_hosts: OnHosts, from_copy: bool) -> Trees:
     trees: Trees = {}
     stored: dict[str, Any] = {}
 
-    def load(folder: files.Path) -> None:
-        with _context(alone=True):  # With barriers, a host that cannot read its part would strand the others.
-            metadata: Any = ocp.checkpointables_metadata(str(folder))
-            stored.update(metadata.custom_metadata)
-            files.check_version(stored["format_version"], FORMAT_VERSION, path)
-            trees.update(ocp.load_checkpointables(str(folder), shapes_for(metadata)))
+    def load() -> str:
+        """Returns what is wrong with the files, if anything."""
+        with _local_copy(path) if from_copy else contextlib.nullcontext(path) as folder:
+            try:
+                with _context(alone=True):  # With barriers, a host that cannot read its share would strand the others.
+                    metadata: Any = ocp.checkpointables_metadata(str(folder))
+                    stored.update(metadata.custom_metadata)
+                    files.check_version(stored["format_version"], FORMAT_VERSION, path)
+                    trees.update(ocp.load_checkpointables(str(folder), shapes_for(metadata)))
+            except UserError:
+                raise
+            except Exception as error:  # Orbax and TensorStore have no common error type.
+                if not files.is_remote(folder) and _is_the_machines_fault(error):
+                    raise UserError(f"Could not load {path}, though it may be sound: {_brief(error)}.") from error
+                return _brief(error)
+        return ""
 
-    if damage := max(on_hosts(lambda: _damage_in(path, load))):
+    if damage := max(on_hosts(load)):
         raise _Damaged(damage)
     checksums, _ = _inspect(trees)
     if _total(checksums) != stored["checksum" if "moments" in trees else "params_checksum"]:
@@ -228,22 +250,10 @@ def _read(path: files.Path, shapes_for: Callable[[Any], Trees], on_hosts: Callab
     return trees
 
 
-def _damage_in(path: files.Path, load: Callable[[files.Path], None]) -> str:
-    """Calls `load`, and returns what is wrong with the files, if anything. Any other trouble is raised."""
-    try:
-        load(path)
-    except UserError:
-        raise
-    except Exception as error:
-        if files.is_remote(path):
-            # Orbax takes some failed requests for missing files, so only a copy can tell an outage from damage.
-            with _local_copy(path) as copy:
-                return _damage_in(copy, load)
-        has_other_cause = isinstance(error, OSError) and error.errno not in (None, errno.ENOENT)
-        if has_other_cause or isinstance(error, MemoryError) or _NOT_DAMAGE.search(_brief(error)):
-            raise UserError(f"Could not load {path}, though it may be sound: {_brief(error)}.") from error
-        return _brief(error)
-    return ""
+def _is_the_machines_fault(error: Exception) -> bool:
+    if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT):
+        return True
+    return isinstance(error, MemoryError) or bool(_NOT_DAMAGE.search(_brief(error)))
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import NoReturn
 import jax
 from jax.sharding import Mesh
 
-from bertjax.errors import Retry, UserError
+from bertjax.errors import Diverged, Retry, UserError
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.system import hardware, hosts
@@ -286,7 +286,7 @@ class _Loop:
                 f"The last good checkpoint, of step {kept}, is kept. Try a lower learning_rate in a new workdir; "
                 "--config.init can name this one."
             )
-        raise UserError(f"{what}, so training stopped. {advice}")
+        raise Diverged(f"{what}, so training stopped. {advice}")
 
 
 def _is_multiple(step: int, every: int) -> bool:

@@ -1,5 +1,6 @@
 """One training step, as a pure function of the state, a batch and a few numbers from the host."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,6 +66,7 @@ class Metrics:
 Step = Callable[[State, Batch, Controls], tuple[State, Metrics]]
 
 
+@functools.lru_cache(8)  # Phases of one shape, and runs in one process, then share a compilation.
 def make_step(loss: Loss, optimizer: Optimizer, mesh: Mesh, dtype: str = "float32", accumulation: int = 1) -> Any:
     """A jitted `Step` that donates its state. Call it under `jax.set_mesh(mesh)`."""
     if loss.couples_rows and accumulation > 1:

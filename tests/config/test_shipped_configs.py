@@ -48,9 +48,15 @@ def test_each_code_path_takes_a_step(micro, tmp_path, name):
         "    return config\n"
     )
     assert support.run_train(*micro[1:], "--config", tmp_path / "small.py", "--workdir", tmp_path / "run") == 0
-    first, second = (row["masked_lm_loss"] for row in support.metrics(tmp_path / "run"))
-    assert first == pytest.approx(np.log(len(support.PIECES)), abs=0.3) and second != first
-    assert loader.load(str(tmp_path / "run")).config.causal == ("left" in name)
+    first, _ = (row["masked_lm_loss"] for row in support.metrics(tmp_path / "run"))
+    assert first == pytest.approx(np.log(len(support.PIECES)), abs=0.3)
+    trained = loader.load(str(tmp_path / "run"))
+    assert trained.config.causal == ("left" in name)
+    initial = parameters.initialize(parameters.pretraining_shapes(trained.config), trained.config, seed=0)
+    for matrix, before in parameters.flatten(initial["encoder"]["layers"]).items():
+        if matrix.endswith("kernel"):
+            moved = np.abs(parameters.flatten(trained.params["encoder"]["layers"])[matrix] - before).max()
+            assert 1e-6 < moved < 0.05, matrix
 
 
 def test_large_is_the_papers_run():

@@ -13,12 +13,14 @@ from support import finish, metrics, start, start_hosts, weights
 
 from bertjax.errors import EXIT_FAILED, EXIT_RETRY
 
+TF_DATA = "Batches come from tf.data."  # The default input, which these tests must not turn off.
+
 
 @pytest.fixture(scope="module")
 def unbroken(micro, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("unbroken")
     codes, logs = finish(start(micro, workdir, "print-rows"))
-    assert codes == [0], logs
+    assert codes == [0] and TF_DATA in logs[0], logs
     return workdir, rows_in(logs)
 
 
@@ -44,7 +46,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(micro, unbroken, tmp_pa
     ]
     for fault, code, message in lives:
         codes, (log,) = finish(start(micro, tmp_path, fault))
-        assert codes == [code] and message in log and "DAMAGED" not in log, log
+        assert codes == [code] and message in log and "DAMAGED" not in log and TF_DATA in log, log
     np.testing.assert_equal(weights(tmp_path), weights(unbroken[0]))
     assert metrics(tmp_path) == metrics(unbroken[0])
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["12", "8", "9"]

@@ -24,6 +24,7 @@ from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPie
 
 HERE = pathlib.Path(__file__).parent
 MICRO = str(HERE / "micro.py")
+NANO = str(HERE / "nano.py")
 WORDS = [first + second for first in "bdgklmnp" for second in ("an", "el", "ir", "ot", "us")]
 PIECES = [*SPECIAL_TOKENS, ".", ",", "##s", "##ing", *WORDS]
 TOKENIZER = WordPiece(PIECES, Normalizer())

@@ -10,6 +10,7 @@ import time
 os.environ["XLA_FLAGS"] = os.environ["XLA_FLAGS"].replace("device_count=4", "device_count=1")
 
 from bertjax import train  # noqa: E402
+from bertjax.data.sampling import pipeline  # noqa: E402
 from bertjax.system import cli  # noqa: E402
 from bertjax.training import checkpoints, loop, prefetch  # noqa: E402
 
@@ -33,6 +34,12 @@ def faulty_controls(step, *rest):
         if kind == "hang":
             time.sleep(600)
     return controls_of(step, *rest)
+
+
+def announcing_tf_data(build, count, shapes, ahead):
+    if ahead:
+        print("Batches come from tf.data.", file=sys.stderr)
+    return in_order(build, count, shapes, ahead)
 
 
 def faulty_save(self, step, state):
@@ -60,6 +67,7 @@ def printing_rows(batches, count, notice):
 
 
 loop.Controls.of, checkpoints.Checkpoints.save = faulty_controls, faulty_save
+in_order, pipeline.in_order = pipeline.in_order, announcing_tf_data
 if kind == "print-rows":
     prefetch.read_ahead = printing_rows
 sys.exit(cli.run(train.main, sys.argv[2:]))

@@ -11,5 +11,4 @@ def get_config():
         steps=12, batch_size=32, learning_rate=3e-3, warmup=0.2, log_every=1, eval_every=5, checkpoint_every=3
     )
     config.phases = (phase(16, share=2), phase(32, share=1))
-    config.data.parallel = False
     return config

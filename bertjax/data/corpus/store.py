@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from bertjax.data.corpus import own_folders
+from bertjax.data.corpus import own_folders, shard_format, tokenizing
 from bertjax.data.corpus.sources import Source
 from bertjax.errors import UserError
 from bertjax.system import cache, files, hosts
@@ -23,21 +23,11 @@ from bertjax.system.bucket import BucketPath
 from bertjax.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
-MAX_SENTENCE_TOKENS = 256  # Longer ones are stored as several, so that truncating a pair loses little text.
 
 _MANIFEST = "manifest.json"
 _THREADS = 8
 
 log = logging.getLogger(__name__)
-
-
-def token_dtype(tokenizer: Tokenizer) -> np.dtype:
-    return np.dtype("<u2" if len(tokenizer) <= 2**16 - 2 else "<u4")
-
-
-def markers(dtype: np.dtype) -> tuple[int, int]:
-    """The values that precede a sentence, and a document's first sentence: the two largest of the type."""
-    return np.iinfo(dtype).max - 1, np.iinfo(dtype).max
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +39,9 @@ class _Shard:
 
     def read(self, start: int, size: int) -> bytes:
         """Raises FileNotFoundError if the shard is gone, and returns too little if it is truncated."""
-        if not isinstance(self.file, BucketPath):
-            return _read_range(self.file, start, size)
-        if self.cached:
-            return _read_range(cache.fetch(self.file, version=self.crc32), start, size)
-        return self.file.read_range(start, size)
+        if self.cached and isinstance(self.file, BucketPath):
+            return files.read_range(cache.fetch(self.file, version=self.crc32), start, size)
+        return files.read_range(self.file, start, size)
 
     def is_sound(self) -> bool:
         try:
@@ -123,8 +111,6 @@ def ensure(store: files.Path, source: Source, fingerprint: str, tokenizer: Token
     """Opens a source's tokens, after writing whichever shards are missing. Every host takes a share."""
     folder = store / f"tokens-{fingerprint}-{tokenizer.fingerprint}"
     if not hosts.first(lambda: _read_object(folder / _MANIFEST) is not None):
-        from bertjax.data.corpus import tokenizing
-
         log.info("Tokenising %s into %s.", source.name, folder)
         hosts.first(lambda: _drop_unreadable_records(folder))
         hosts.each(lambda: tokenizing.write_shards(folder, source, tokenizer))
@@ -147,12 +133,6 @@ def ensure(store: files.Path, source: Source, fingerprint: str, tokenizer: Token
     return SourceTokens(source.name, manifest, shards, np.cumsum([0, *lengths]))
 
 
-def _read_range(file: files.PathLike, start: int, size: int) -> bytes:
-    with open(file, "rb") as stream:
-        stream.seek(start)
-        return stream.read(size)
-
-
 def _read_object(file: files.Path) -> dict[str, Any] | None:
     """None for a file that is missing, empty or cut short, which can then be made again."""
     try:
@@ -169,8 +149,6 @@ def _drop_unreadable_records(folder: files.Path) -> None:
 
 
 def _write_manifest(folder: files.Path, source: Source, fingerprint: str, tokenizer: Tokenizer) -> None:
-    from bertjax.data.corpus import tokenizing
-
     records = tokenizing.list_shards(folder, source)
     if not any(record["tokens"] for record in records):
         raise UserError(f"The corpus {source.name} is empty: it holds no text.")
@@ -178,7 +156,7 @@ def _write_manifest(folder: files.Path, source: Source, fingerprint: str, tokeni
         "format_version": FORMAT_VERSION,
         "corpus": fingerprint,
         "tokenizer": tokenizer.fingerprint,
-        "dtype": token_dtype(tokenizer).str,
+        "dtype": shard_format.token_dtype(tokenizer).str,
         "shards": records,
     }
     files.write_json(folder / _MANIFEST, manifest)

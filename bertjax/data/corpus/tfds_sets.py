@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bertjax.errors import UserError
+from bertjax.system import bucket
 from bertjax.system.framework import tensorflow
 
 
@@ -20,6 +21,7 @@ def open_builder(source: str) -> Any:
         if not data_dir and not builder.is_prepared():
             builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # TFDS has no common error type, and its message for a wrong name lists every name.
+        bucket.raise_if_unreachable(error, data_dir)
         first_line, *_ = str(error).splitlines() or [repr(error)]
         raise UserError(f"{source} cannot be opened: {first_line[:300]}") from error
     if not builder.is_prepared() or not builder.info.splits:
@@ -63,4 +65,5 @@ def records(builder: Any, split: str, keys: Sequence[str] | None = None) -> Iter
     try:
         yield from dataset.as_numpy_iterator()
     except tf.errors.OpError as error:
+        bucket.raise_if_unreachable(error, builder.data_dir)
         raise UserError(f"{builder.data_dir} is damaged or incomplete: {error.message.splitlines()[0]}") from error

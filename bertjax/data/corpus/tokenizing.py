@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from bertjax.data.corpus import store
+from bertjax.data.corpus import shard_format
 from bertjax.data.corpus.encoding import Block, EncodedBlock, block_encoder
 from bertjax.data.corpus.layouts import BREAK
 from bertjax.data.corpus.sources import Item, Source, text_size
@@ -190,13 +190,13 @@ def _as_stored(encoded: EncodedBlock, tokenizer: Tokenizer) -> tuple[np.ndarray,
     lengths = encoded.lengths[has_tokens]
     starts = np.cumsum(lengths) - lengths
 
-    longest = store.MAX_SENTENCE_TOKENS
+    longest = shard_format.MAX_SENTENCE_TOKENS
     cuts: list[int] = []  # Where the sentences that are too long are cut.
     for sentence in np.flatnonzero(lengths > longest):
         cuts += range(starts[sentence] + longest, starts[sentence] + lengths[sentence], longest)
 
-    dtype = store.token_dtype(tokenizer)
-    sentence_marker, document_marker = store.markers(dtype)
+    dtype = shard_format.token_dtype(tokenizer)
+    sentence_marker, document_marker = shard_format.markers(dtype)
     places = np.concatenate([starts, np.array(cuts, int)])
     markers = np.full(len(places), sentence_marker, dtype)
     markers[np.flatnonzero(opens_document)] = document_marker

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.data.corpus import store
+from bertjax.data.corpus import shard_format, store
 from bertjax.data.sampling.examples import Documents
 from bertjax.errors import UserError
 
@@ -38,7 +38,7 @@ class Parts:
         self.sources = sources
         tokens = sum(map(len, sources))
         self.size = min(PART_TOKENS, max(tokens // 32, min(256, tokens // 6), 8))  # A small corpus gets small parts.
-        self._markers = store.markers(sources[0].dtype)  # One tokenizer made them all, so they have one type.
+        self._markers = shard_format.markers(sources[0].dtype)  # One tokenizer made them all, so they have one type.
         self._counts = [max(len(source) // self.size, 1) for source in sources]
 
         total = sum(self._counts)
@@ -94,7 +94,7 @@ class Parts:
         """What the store holds for these parts, markers included."""
         # The last part ends where the next begins, which is only found by reading into that one.
         stored = self.sources[parts.source].read(
-            parts.first * self.size, (parts.stop + 1) * self.size + store.MAX_SENTENCE_TOKENS
+            parts.first * self.size, (parts.stop + 1) * self.size + shard_format.MAX_SENTENCE_TOKENS
         )
         start = self._boundary(stored, 0)
         if parts.stop == self._counts[parts.source]:
@@ -107,7 +107,7 @@ class Parts:
         ahead = stored[earliest:]
         found = np.flatnonzero(ahead[: self.size // 2] == document_marker)
         if not found.size:
-            found = np.flatnonzero(ahead[: store.MAX_SENTENCE_TOKENS + 1] >= sentence_marker)
+            found = np.flatnonzero(ahead[: shard_format.MAX_SENTENCE_TOKENS + 1] >= sentence_marker)
         return earliest + int(found[0]) if found.size else len(stored)
 
 

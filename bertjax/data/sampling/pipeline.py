@@ -24,7 +24,6 @@ import numpy as np
 
 from bertjax.data.sampling import examples, packing
 from bertjax.data.sampling.examples import Documents
-from bertjax.data.sampling.held_out import EVAL_LENGTH, evaluation_rows
 from bertjax.data.sampling.order import ReadingOrder
 from bertjax.data.sampling.packing import Placement, Rows
 from bertjax.data.sampling.parts import Part, Parts
@@ -32,8 +31,6 @@ from bertjax.data.sampling.prefetching import in_order
 from bertjax.data.sampling.recipe import RowRecipe, make_rows, one_pass
 from bertjax.errors import UserError
 from bertjax.text.tokenizer import Tokenizer
-
-__all__ = ["EVAL_LENGTH", "Pipeline", "RowRecipe", "Yield", "evaluation_rows", "in_order"]
 
 _WINDOW_TOKENS = 1 << 18
 _ALL_LANES_TOKENS = 1 << 24  # With many lanes, windows shrink so that one from each still fits in this.

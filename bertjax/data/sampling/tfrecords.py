@@ -3,6 +3,7 @@
 Each file is checked and indexed once, into the store. After that any batch is a few reads, so resuming skips nothing.
 """
 
+import dataclasses
 import io
 import itertools
 import logging
@@ -17,32 +18,42 @@ from bertjax.data.sampling.packing import Rows
 from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.data.sampling.shuffling import shuffled
 from bertjax.errors import UserError
-from bertjax.system import files, hosts
+from bertjax.system import bucket, files, hosts
 from bertjax.system.framework import tensorflow
 
 _BY_TOKEN = ("input_ids", "input_mask", "segment_ids")
 _BY_PREDICTION = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
-_RUN = 16  # Neighbouring records are shuffled as one, since the original has shuffled them already.
+_SHUFFLED_TOGETHER = 16  # Neighbouring records stay together, since the original has shuffled them already.
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass
+class _Neighbours:
+    """Consecutive records of one file, which one request can fetch."""
+
+    file_index: int
+    first: int  # Counted within the file.
+    count: int = 1
 
 
 class Records:
     def __init__(self, sources: Sequence[Source]):
         """Reads the first record alone, for the shapes."""
         self._files = [item.path for source in sources for item in source.items if isinstance(item, File)]
+        file = self._files[0]
         tf = tensorflow()
         try:
-            found = tf.train.Example.FromString(next(iter(tf.data.TFRecordDataset(str(self._files[0])))).numpy())
+            serialized = next(iter(tf.data.TFRecordDataset(str(file))))
+            features = tf.train.Example.FromString(serialized.numpy()).features.feature
         except Exception as error:  # TensorFlow's or protobuf's.
-            raise UserError(f"{self._files[0]} is not an uncompressed TFRecord file, or is damaged.") from error
-        features = found.features.feature
+            bucket.raise_if_unreachable(error, file)
+            raise UserError(f"{file} is not an uncompressed TFRecord file, or is damaged.") from error
         if missing := [name for name in (*_BY_TOKEN, *_BY_PREDICTION, "next_sentence_labels") if name not in features]:
-            raise UserError(f"{self._files[0]} holds no pre-training records: they lack {', '.join(missing)}.")
-        self.length, self.predictions = (
-            len(features[name].int64_list.value) for name in ("input_ids", "masked_lm_ids")
-        )
+            raise UserError(f"{file} holds no pre-training records: they lack {', '.join(missing)}.")
+        self.length = len(features["input_ids"].int64_list.value)
+        self.predictions = len(features["masked_lm_ids"].int64_list.value)
 
     def index(self, folder: files.Path, vocab_size: int) -> None:
         """Checks every record, each host taking some files, and loads where each record starts."""
@@ -50,8 +61,9 @@ class Records:
 
         def write_share() -> None:
             for file, index in list(zip(self._files, indexes, strict=True))[hosts.index() :: hosts.count()]:
-                if not index.exists():
-                    np.save(content := io.BytesIO(), self._scan(file, vocab_size))
+                if not (index.exists() and index.stat().length):
+                    content = io.BytesIO()
+                    np.save(content, self._scan(file, vocab_size))
                     files.write_bytes(index, content.getvalue())
 
         hosts.each(write_share)
@@ -80,22 +92,35 @@ class Records:
 
     def _record_at(self, position: int, seed: int | None) -> int:
         epoch, number = divmod(position, len(self))
-        run, runs = number // _RUN, len(self) // _RUN
-        if seed is None or run == runs:
+        group, place = divmod(number, _SHUFFLED_TOGETHER)
+        whole_groups = len(self) // _SHUFFLED_TOGETHER
+        if seed is None or group == whole_groups:
             return number
-        return shuffled(epoch * runs + run, runs, [seed]) * _RUN + number % _RUN
+        return shuffled(epoch * whole_groups + group, whole_groups, [seed]) * _SHUFFLED_TOGETHER + place
 
     def _read(self, numbers: list[int]) -> Iterator[bytes]:
-        owners = np.searchsorted(self._firsts, numbers, "right") - 1
-        for (owner, _), run in itertools.groupby(range(len(numbers)), lambda i: (owners[i], numbers[i] - i)):
-            places = list(run)
-            first, count = numbers[places[0]] - self._firsts[owner], len(places)
-            offsets = self._offsets[owner][first : first + count + 1]
-            with self._files[owner].open("rb") as stream:
-                stream.seek(int(offsets[0]))
-                content = stream.read(int(offsets[-1] - offsets[0]))
+        for neighbours in self._as_neighbours(numbers):
+            file = self._files[neighbours.file_index]
+            offsets = self._offsets[neighbours.file_index][neighbours.first : neighbours.first + neighbours.count + 1]
+            size = int(offsets[-1] - offsets[0])
+            content = files.read_range(file, int(offsets[0]), size)
+            if len(content) != size:
+                raise UserError(
+                    f"{file} has been cut short since the run began. Put it back, and run the same command."
+                )
             for begin, end in itertools.pairwise(offsets - offsets[0]):
                 yield content[begin + _HEADER_BYTES : end - _FOOTER_BYTES]
+
+    def _as_neighbours(self, numbers: list[int]) -> list[_Neighbours]:
+        found: list[_Neighbours] = []
+        for number, file_index in zip(numbers, np.searchsorted(self._firsts, numbers, "right") - 1, strict=True):
+            in_file = number - self._firsts[file_index]
+            last = found[-1] if found else None
+            if last and last.file_index == file_index and last.first + last.count == in_file:
+                last.count += 1
+            else:
+                found.append(_Neighbours(file_index, in_file))
+        return found
 
     def _parse(self, serialized: Any) -> dict[str, np.ndarray]:
         tf = tensorflow()
@@ -117,12 +142,15 @@ class Records:
         }
 
     def _scan(self, file: files.Path, vocab_size: int) -> np.ndarray:
-        tf, sizes = tensorflow(), [np.zeros(1, np.int64)]
+        """Where each record starts, and at the end the file's length."""
+        tf = tensorflow()
+        sizes = [np.zeros(1, np.int64)]
         log.info("Checking %s.", file)
         try:
             for serialized in tf.data.TFRecordDataset(str(file), buffer_size=1 << 23).batch(4096):
                 parsed = self._parse(serialized)
-                if (largest := max(parsed["input_ids"].max(), parsed["masked_lm_ids"].max())) >= vocab_size:
+                largest = max(parsed["input_ids"].max(), parsed["masked_lm_ids"].max())
+                if largest >= vocab_size:
                     raise UserError(
                         f"{file} has the id {largest}, but the vocabulary has {vocab_size} entries. Give the "
                         "vocabulary that the records were made with."
@@ -134,6 +162,7 @@ class Records:
                 f"and {self.predictions} predictions. Train on one shape at a time."
             ) from error
         except tf.errors.OpError as error:
+            bucket.raise_if_unreachable(error, file)
             raise UserError(f"{file} is truncated or damaged.") from error
         offsets = np.cumsum(np.concatenate(sizes))
         if offsets[-1] != file.stat().length:

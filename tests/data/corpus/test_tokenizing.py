@@ -5,7 +5,7 @@ import support
 from support import TOKENIZER
 from support.toy_tokenizer import TOY
 
-from bertjax.data.corpus import encoding, layouts, store, tokenizing
+from bertjax.data.corpus import encoding, layouts, shard_format, tokenizing
 from bertjax.errors import Retry
 
 
@@ -33,7 +33,7 @@ def test_a_document_is_stored_as_if_it_had_been_encoded_whole(tmp_path, monkeypa
     texts = [" ".join(sentences) for sentences in support.documents(20)]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text + "\ud83d"}) + "\n" for text in texts))
     (tokens,) = support.open_streams(tmp_path / "a.jsonl", tmp_path / "store", TOY)
-    sentence_marker, document_marker = store.markers(tokens.dtype)
+    sentence_marker, document_marker = shard_format.markers(tokens.dtype)
     stored = [value for value in tokens.read(0, len(tokens)).tolist() if value != sentence_marker]
     assert stored == [value for text in texts for value in (document_marker, *TOY.encode(text).ids)]
     assert sum(shard["words"] for shard in tokens.manifest["shards"]) == len(" ".join(texts).split())

@@ -81,7 +81,7 @@ def test_each_host_tokenises_only_its_share(text, tmp_path, monkeypatch):
 
 
 def test_a_truncated_shard_is_named_and_then_rebuilt(text, tmp_path):
-    shard = path(open_streams(text, tmp_path / "store")[0].paths[1])
+    shard = open_streams(text, tmp_path / "store")[0].shards[1].file
     shard.write_bytes(shard.read_bytes()[:-10])
     with pytest.raises(UserError, match=f"{shard.name} is missing, truncated or damaged"):
         open_streams(text, tmp_path / "store")

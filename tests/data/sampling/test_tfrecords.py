@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import support
 
 from bertjax.data.corpus import sources as corpus
 from bertjax.data.sampling.tfrecords import Records
@@ -60,3 +61,16 @@ def test_foreign_mixed_and_truncated_records_are_named_before_training(tmp_path)
     (tmp_path / "b.tfrecord").write_bytes((tmp_path / "a.tfrecord").read_bytes()[:-9])
     with pytest.raises(UserError, match="b.tfrecord is truncated"):
         open_records(tmp_path)
+
+
+def test_every_source_counts_towards_the_name_of_the_index(nano, tmp_path, capsys):
+    for number in range(6):
+        write(tmp_path / f"{number}.tfrecord", [1000 if number == 5 else 5 + number] * 8)
+    flags = [*nano, f"--config.data.store={tmp_path}/store", "--config.steps=2", "--config.batch_size=4"]
+
+    def train(*numbers):
+        listed = ",".join(f"{tmp_path}/{number}.tfrecord" for number in numbers)
+        return support.run_train(*flags, f"--config.data.corpus={listed}", f"--workdir={tmp_path}/run{numbers[-1]}")
+
+    assert train(0, 1, 2, 3, 4) == 0
+    assert train(0, 1, 2, 3, 5) == 1 and "5.tfrecord has the id 1000" in capsys.readouterr().err

@@ -1,0 +1,45 @@
+"""A workdir whose run has not finished, as a MODEL."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import support
+
+from bertjax.interop import loader
+
+
+@pytest.mark.parametrize("fault", ["marker", "other checksum"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(nano_finished, tmp_path, fault):
+    run = shutil.copytree(nano_finished, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    before = shutil.copytree(run, tmp_path / "before", ignore=shutil.ignore_patterns("12"))
+    if fault == "marker":
+        (run / "checkpoints/12.damaged").touch()
+    else:  # Every file is well formed, so only the checksum can tell.
+        shutil.rmtree(run / "checkpoints/12/params")
+        shutil.copytree(run / "checkpoints/6/params", run / "checkpoints/12/params")
+    np.testing.assert_equal(loader.load(run).params, loader.load(before).params)
+
+
+def test_a_checkpoint_loads_with_the_rotary_base_of_its_own_phase(shared, tmp_path):
+    stored = shared / "released/a26db0f/modern"
+    run = shutil.copytree(
+        stored, tmp_path / "run", ignore=shutil.ignore_patterns("model"), copy_function=shutil.copyfile
+    )
+    config = json.loads((run / "config.json").read_text())
+    config["phases"][-1]["rope_theta"] = 777.0
+    (run / "config.json").write_text(json.dumps(config))
+    assert loader.load(run).config.rope_theta == 777
+    (run / "config.json").write_text(json.dumps(config | {"steps": 400}))  # Step 40 is then in the first phase.
+    assert loader.load(run).config.rope_theta == 10_000
+
+
+@pytest.mark.slow
+def test_the_last_step_of_a_phase_belongs_to_that_phase(nano, tmp_path):
+    rotary = ["--config.model.rotary=True", "--config.phases.0.rope_theta=50", "--config.phases.1.rope_theta=60"]
+    assert support.run_train(*nano, *rotary, "--workdir", tmp_path) == 0
+    shutil.rmtree(tmp_path / "model")
+    for step, base in ((12, 60), (9, 60), (8, 50)):
+        assert loader.load(tmp_path).config.rope_theta == base
+        shutil.rmtree(tmp_path / f"checkpoints/{step}")

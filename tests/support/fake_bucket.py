@@ -1,0 +1,169 @@
+"""A bucket inside this process, with the ways of a real one. Nothing here reaches a network.
+
+It stands in for the two clients that talk to Cloud Storage. Under etils it is TensorFlow's `gfile`: errors are
+`OpError`s, `isdir` answers False after any error, an object appears only when its upload is complete, nothing can be
+appended, and a rename is a copy and a deletion. Under Orbax it is TensorStore, whose errors are `ValueError`s.
+"""
+
+import glob
+import io
+import json
+import os
+import pathlib
+import random
+import shutil
+import threading
+import types
+import uuid
+
+import tensorstore
+from etils.epath import backend, gpath
+from orbax.checkpoint._src.path import gcs_utils
+
+from bertjax.system.framework import tensorflow
+
+URL = "gs://stand-in"
+
+
+class FakeBucket:
+    def __init__(self, root):
+        self.root = root
+        self.read_only = None  # A URL below which writes are forbidden.
+        self.fails = lambda verb, url: False  # Whether this request gets a 503.
+        self.failures = 0
+        self.bytes_read = 0
+        self._errors = tensorflow().errors
+        self._lock = threading.Lock()
+
+    def install(self, monkeypatch):
+        bucket = self
+
+        class Backend(backend._TfBackend):
+            gfile = bucket
+
+        def backend_of(path):
+            return Backend() if "://" in os.fspath(path) else backend.os_backend
+
+        def open_array(spec, *arguments, **options):
+            described = json.dumps(spec.to_json() if hasattr(spec, "to_json") else spec)
+            assert "gcs" not in described.replace(str(self.root), ""), described
+            if str(self.root) in described and self._is_failing("array", described):
+                raise ValueError("UNAVAILABLE: Error opening \"zarr3\" driver: HTTP response code: 503 [source='a:1']")
+            return real_open(spec, *arguments, **options)
+
+        real_open = tensorstore.open
+        monkeypatch.setattr(gpath._GPath, "_backend", property(backend_of))
+        monkeypatch.setattr(tensorstore, "open", open_array)
+        monkeypatch.setattr(gcs_utils, "_get_bucket_info", lambda name: gcs_utils._BucketInfo())
+        monkeypatch.setattr(gcs_utils, "_get_storage_client", None)
+        monkeypatch.setattr(gcs_utils, "get_kvstore_for_gcs", lambda url: {"driver": "file", "path": self._local(url)})
+
+    def fail_at_random(self, share, requests, seed=0):
+        """That share of the next `requests` requests fail."""
+        rng = random.Random(seed)
+        draws = iter([rng.random() < share for _ in range(requests)])
+        self.fails = lambda verb, url: next(draws, False)
+
+    def _local(self, url):
+        url = os.fspath(url)
+        assert url.startswith(URL), url
+        return str(self.root) + url.removeprefix(URL)
+
+    def _is_failing(self, verb, url):
+        with self._lock:
+            failing = self.fails(verb, url)
+            self.failures += failing
+        return failing
+
+    def _request(self, verb, url, must_exist=False):
+        local = pathlib.Path(self._local(url))
+        if self._is_failing(verb, url):
+            raise self._errors.UnavailableError(None, None, "Error executing an HTTP request: HTTP response code 503")
+        if verb in ("write", "delete") and self.read_only and url.startswith(self.read_only):
+            raise self._errors.PermissionDeniedError(None, None, "HTTP response code 403: no storage.objects.create")
+        if must_exist and not local.exists():
+            raise self._errors.NotFoundError(None, None, f"The specified path {url} was not found.")
+        return local
+
+    def GFile(self, url, mode):
+        if "a" in mode:
+            raise self._errors.UnimplementedError(None, None, "An object cannot be appended to.")
+        stream = _Download(self, url) if "r" in mode else _Upload(self, url)
+        return stream if "b" in mode else io.TextIOWrapper(stream, "utf-8")
+
+    def exists(self, url):
+        return self._request("stat", url).exists()
+
+    def stat(self, url):
+        local = self._request("stat", url, must_exist=True)
+        status = local.stat()
+        return types.SimpleNamespace(is_directory=local.is_dir(), length=status.st_size, mtime_nsec=status.st_mtime_ns)
+
+    def isdir(self, url):
+        try:
+            return self._request("stat", url).is_dir()
+        except self._errors.OpError:
+            return False
+
+    def listdir(self, url):
+        if not self.isdir(url):
+            raise self._errors.NotFoundError(None, None, f"Could not find directory {url}")
+        return [child.name + ("/" if child.is_dir() else "") for child in self._request("list", url).iterdir()]
+
+    def glob(self, pattern):
+        matches = glob.glob(str(self._request("list", pattern)), include_hidden=True)
+        return [URL + match.removeprefix(str(self.root)) for match in matches]
+
+    def makedirs(self, url):
+        self._request("write", url).mkdir(parents=True, exist_ok=True)
+
+    mkdir = makedirs
+
+    def remove(self, url):
+        self._request("delete", url, must_exist=True).unlink()
+
+    def rmtree(self, url):
+        folder = self._request("delete", url, must_exist=True)
+        for file in [file for file in folder.rglob("*") if file.is_file()][:1]:  # It can stop half-way.
+            file.unlink()
+            self._request("delete", url)
+        shutil.rmtree(folder)
+
+    def rename(self, url, target, overwrite=False):
+        shutil.copy(self._request("read", url, must_exist=True), self._request("write", target))
+        self.remove(url)
+
+
+class _Download(io.BufferedIOBase):
+    def __init__(self, bucket, url):
+        self._bucket, self._url, self._position = bucket, url, 0
+
+    def readable(self):
+        return True
+
+    def seek(self, position, whence=0):
+        self._position = position
+
+    def read(self, size=-1):
+        with self._bucket._request("read", self._url, must_exist=True).open("rb") as file:
+            file.seek(self._position)
+            content = file.read(size)
+        self._position += len(content)
+        self._bucket.bytes_read += len(content)
+        return content
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, bucket, url):
+        self._bucket, self._url = bucket, url
+
+    def close(self):
+        if self.closed:
+            return
+        content = self.getvalue()
+        super().close()
+        target = self._bucket._request("write", self._url)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        staged = self._bucket.root.parent / uuid.uuid4().hex
+        staged.write_bytes(content)
+        staged.replace(target)

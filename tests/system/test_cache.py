@@ -1,0 +1,53 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+import support
+from support.fake_bucket import URL
+
+from bertjax.system import files
+
+
+def disk_use(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+@pytest.fixture
+def flags(bucket, tmp_path):
+    """A run whose store, in the bucket, is ready."""
+    flags = [*support.write_inputs(tmp_path), f"--config.data.store={URL}/store", f"--workdir={tmp_path}/run"]
+    assert support.run_prepare(*flags) == 0
+    return flags
+
+
+def test_a_restart_reuses_its_copy_of_a_store_and_leaves_no_other(bucket, flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
+    bucket.fails = lambda verb, url: verb == "read" and url.endswith(".tokens")
+    assert support.run_prepare(*flags) == 0
+    assert bucket.failures == 0 and os.listdir(tempfile.tempdir) == []
+    (shard,) = bucket.root.glob("store/*/*.tokens")
+    assert disk_use(tmp_path / "cache") == shard.stat().st_size
+
+
+def test_a_store_larger_than_the_cache_is_read_from_the_bucket(flags, tmp_path, monkeypatch, capsys):
+    report = (tmp_path / "run/corpus.json").read_text()
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setenv("BERTJAX_CACHE_GB", "1e-7")
+    assert support.run_prepare(*flags) == 0
+    assert "BERTJAX_CACHE_GB" in capsys.readouterr().err
+    assert (tmp_path / "run/corpus.json").read_text() == report and not (tmp_path / "cache").exists()
+
+
+def test_the_copies_used_longest_ago_make_room(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("BERTJAX_CACHE_GB", "2.5e-6")
+    copies = {}
+    for age, name in enumerate("abac"):
+        if name not in copies:
+            (bucket.root / name).write_text(name * 1000)
+        copies[name] = files.local_copy(f"{URL}/{name}")
+        os.utime(copies[name], (age, age))
+    assert [name for name, copy in copies.items() if os.path.exists(copy)] == ["a", "c"]
+    assert bucket.bytes_read == 3000
+    (bucket.root / "a").write_text("new")
+    assert files.path(files.local_copy(f"{URL}/a")).read_text() == "new"

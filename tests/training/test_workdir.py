@@ -1,0 +1,48 @@
+"""Whether a workdir holds this run, and what becomes of one that has lost some of its files."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from support import run_train, weights
+
+
+@pytest.fixture
+def copy(nano_finished, tmp_path):
+    return shutil.copytree(nano_finished, tmp_path / "run")
+
+
+def test_a_key_that_only_looks_like_a_free_one_is_compared(nano, copy, capsys):
+    assert run_train(*nano, "--config.model.global_every=2", "--workdir", copy) == 1
+    assert "model.global_every was 3 and is now 2" in capsys.readouterr().err
+
+
+def test_a_key_that_the_stored_run_lacks_counts_as_what_its_release_did(nano, copy, capsys):
+    stored = json.loads((copy / "config.json").read_text())
+    del stored["model"]["local_window"]
+    (copy / "config.json").write_text(json.dumps(stored))
+    assert run_train(*nano, "--workdir", copy) == 0
+    assert run_train(*nano, "--config.model.local_window=8", "--workdir", copy) == 1
+    assert "model.local_window was 0 and is now 8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("lost", ["model/model.safetensors", "model/vocab.txt", "config.json"])
+def test_a_lost_file_is_made_again(nano, nano_finished, copy, lost):
+    (copy / lost).unlink()
+    assert run_train(*nano, "--workdir", copy) == 0
+    assert (copy / lost).read_bytes() == (nano_finished / lost).read_bytes()
+    np.testing.assert_equal(weights(copy), weights(nano_finished))
+
+
+def test_what_cannot_be_made_again_is_explained_and_nothing_is_overwritten(nano, nano_finished, copy, capsys):
+    (copy / "model/tokenizer.json").unlink()
+    shutil.rmtree(copy / "checkpoints")
+    assert run_train(*nano, "--workdir", copy) == 1
+    assert "so are the checkpoints" in capsys.readouterr().err
+    assert (copy / "metrics.jsonl").read_bytes() == (nano_finished / "metrics.jsonl").read_bytes()
+
+    for config in copy.glob("*config.json"):
+        config.unlink()
+    assert run_train(*nano, "--workdir", copy) == 1
+    assert f"--config.init={copy}" in capsys.readouterr().err
