@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock
+# A TPU's chips are PCI devices of Google's with one of these ids. JAX cannot start there without the `tpu` extra.
+HAS_TPU ?= $(shell for d in /sys/bus/pci/devices/*; do grep -qs 0x1ae0 $$d/vendor && grep -Es '0x00(27|56|5e|62|63|6f|76)' $$d/device; done)
 
 .PHONY: install install-tpu smoke test test-slow lint lock
 
@@ -27,17 +29,18 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# It leaves libtpu out, since JAX pins that itself.
 lock: $(BIN)/uv
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --extra tpu --no-header --no-annotate \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
 		pyproject.toml --output-file requirements.lock
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("bertjax needs Python 3.11 or newer: make PYTHON=python3.12")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("bertjax needs Python 3.11 or newer. Name one, as in make PYTHON=python3.12. On a TPU VM, which has 3.10, run: sh launch/install.sh && make smoke PYTHON=.venv/bin/python")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/.core: pyproject.toml requirements.lock | $(BIN)/uv
-	$(INSTALL) --editable .
+	$(INSTALL) --editable '.$(if $(HAS_TPU),[tpu])'
 	@touch $@
 
 $(VENV)/.dev: pyproject.toml requirements.lock | $(BIN)/uv

@@ -14,6 +14,10 @@ class UserError(ValueError):
 class Diverged(UserError):
     """Training stopped because its loss blew up or was not finite."""
 
+    def __init__(self, reason: str, advice: str):
+        super().__init__(f"{reason}, so training stopped. {advice}")
+        self.reason = reason
+
 
 class Retry(BaseException):
     """The run stopped through no fault of its own, and the same command will resume it.

@@ -2,42 +2,84 @@
 
 import ast
 import doctest
+import graphlib
 import pathlib
 import re
 import subprocess
 import sys
 
+from bertjax.__main__ import COMMANDS
+
 ROOT = pathlib.Path(__file__).parents[1]
-# Each group may import its own and earlier ones. Whatever is not listed is a command or what a command does.
-LAYERS = [("errors", "system"), ("text", "model")]
+SOURCES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
+    for file in ROOT.glob("bertjax/**/*.py")
+}
+# Each of these may import only from itself and those before it. A command may import any of them.
+ORDER = (
+    "errors system text model data training interop objectives tasks inference pretraining finetuning planning "
+    "reporting config task_config checking"
+).split()
+FRAMEWORK_HOMES = {
+    "tensorflow": ("system.framework", "data.", "text.wordpiece.graph", "interop.tf1"),
+    "flax": ("model.",),
+    "orbax": ("training.checkpoints",),
+    "ml_collections": ("config",),
+    "torch": (),
+    "transformers": (),
+}
 
 
-def imports(file):
-    for node in ast.walk(ast.parse(file.read_text())):
+def imports(module):
+    """The modules that one imports, also inside functions and for type checking."""
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert node.level == 0, module
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in SOURCES else node.module for name in names)
 
 
-def test_imports_run_one_way_and_frameworks_stay_in_their_places():
-    def level(name):
-        return next((index for index, layer in enumerate(LAYERS) if name in layer), len(LAYERS))
+def own_imports(module):
+    return {name for name in imports(module) if name.partition(".")[0] == "bertjax"}
 
-    places = {
-        "tensorflow": ("data/", "interop/tf1", "system/framework", "text/wordpiece/graph"),
-        "flax": ("model/",),
-        "orbax": ("training/checkpoints",),
-        "torch": (),
-    }
+
+def top(module):
+    return module.split(".")[1]
+
+
+def test_no_import_goes_round_in_a_circle():
+    graphlib.TopologicalSorter({module: own_imports(module) for module in SOURCES}).prepare()
+
+
+def test_imports_run_one_way_and_nothing_imports_a_command():
+    assert {top(module) for module in SOURCES.keys() - {"bertjax"}} == {*ORDER, *COMMANDS, "__main__"}
     wrong = []
-    for file in ROOT.glob("bertjax/**/*.py"):
-        name = file.relative_to(ROOT / "bertjax").as_posix()
-        for package, part, *_ in (f"{imported}.".split(".") for imported in imports(file)):
-            upward = package == "bertjax" and level(part) > level(re.split(r"[/.]", name)[0])
-            if upward or not name.startswith(places.get(package.partition("_")[0], "")):
-                wrong.append((name, package, part))
+    for module in SOURCES.keys() - {"bertjax"}:
+        allowed = ORDER[: ORDER.index(top(module)) + 1] if top(module) in ORDER else ORDER
+        wrong += [(module, name) for name in own_imports(module) if name == "bertjax" or top(name) not in allowed]
     assert wrong == []
+
+
+def test_frameworks_stay_in_their_places():
+    wrong = [
+        (module, name)
+        for module in SOURCES
+        for name in imports(module)
+        for framework, homes in FRAMEWORK_HOMES.items()
+        if name.startswith(framework) and not module.removeprefix("bertjax.").startswith(homes)
+    ]
+    assert wrong == []
+
+
+def test_few_modules_lie_loose():
+    assert len(list(ROOT.glob("bertjax/*.py"))) <= 16
+
+
+def test_only_wordpiece_knows_how_its_pieces_are_spelled():
+    knowing = [module for module, file in SOURCES.items() if re.search(r"[\"' ]##(?! )", file.read_text())]
+    assert knowing and [module for module in knowing if not module.startswith("bertjax.text.wordpiece")] == []
 
 
 def test_tensorflow_loads_only_when_it_is_used():
@@ -50,7 +92,9 @@ def test_the_worked_example_runs_as_written():
     assert results.attempted > 10 and not results.failed
 
 
-def test_links_in_the_manual_lead_somewhere():
+def test_links_and_paths_in_the_manual_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
+        for target in re.findall(r"(?<![\w/])(?:tests|benchmarks|launch|bertjax)/[a-z_/]+\.py", page.read_text()):
+            assert (ROOT / target).exists(), (page.name, target)

@@ -15,4 +15,6 @@ jobs:
             3.12
       - name: Make room for PyTorch, TensorFlow and libtpu
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - name: Install libtpu, so that the tests compile for a TPU too
+        run: make PYTHON=python3.12 install-tpu
       - run: bash .ci/run

@@ -74,6 +74,7 @@ def pretraining_defaults() -> ConfigDict:
         weights=(),
         vocab="",
         vocab_size=30522,
+        tokenizer="wordpiece",
         store="",
         examples="pairs",
         short_seq_prob=0.1,

@@ -12,6 +12,7 @@ from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
 from bertjax.objectives import table
 from bertjax.pretraining.settings import DataSettings, PhaseSettings, Settings
+from bertjax.text import kinds
 from bertjax.text.tokenizer_kind import Casing
 from bertjax.training.optimizer import Schedule
 
@@ -60,14 +61,23 @@ def _data(config: ConfigDict) -> DataSettings:
         raise UserError(
             f"data.short_seq_prob={data.short_seq_prob} may be up to 1, and data.held_out={data.held_out} up to 0.5."
         )
+    kinds.named(data.tokenizer)
+    chosen = keys.chosen_by_user(config)
+    if "data.tokenizer" in chosen and (config.init or data.vocab):
+        given = f"init={config.init}" if config.init else f"data.vocab={data.vocab}"
+        raise UserError(
+            f"data.tokenizer={data.tokenizer} is the kind of vocabulary to learn, but {given} brings one. Leave one of "
+            "the two keys unset; `--config.data.vocab=` empties that one."
+        )
     return DataSettings(
         corpus=data.corpus,
         reading=sources.Reading(data.layout, data.encoding, data.text_key),
         weights=tuple(data.weights),
         store=data.store,
         vocab=data.vocab,
-        user_chose_vocab="data.vocab" in keys.chosen_by_user(config),
+        user_chose_vocab="data.vocab" in chosen,
         vocab_size=data.vocab_size,
+        tokenizer_kind=data.tokenizer,
         casing=Casing(data.lowercase, data.strip_accents),
         held_out=data.held_out,
         eval_rows=data.eval_rows,

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bertjax.errors import UserError
+from bertjax.errors import Diverged, UserError
 from bertjax.finetuning import outputs
 from bertjax.finetuning import run as one_trial
 from bertjax.finetuning.outputs import RESULTS, Outputs, Results
@@ -108,18 +108,10 @@ def _attempt(materials: Materials, trial: Trial, folder: files.Path) -> Results 
         hosts.first(marker.unlink)
     try:
         return one_trial.run(materials, trial, folder)
-    except UserError as error:
-        reason = _divergence(error)
-        if reason is None:
-            raise
+    except Diverged as divergence:
+        reason = divergence.reason
         hosts.first(lambda: files.write_json(marker, {"reason": reason, "trial": identity}))
         return reason
-
-
-def _divergence(error: UserError) -> str | None:
-    """What the loop saw, if this is its report of a run that diverged."""
-    reason, is_divergence, _advice = str(error).partition(", so training stopped")
-    return reason if is_divergence else None
 
 
 def _publish(best: Outputs, place: workdir.Workdir) -> None:
@@ -141,9 +133,7 @@ def _glue(glue: Glue, folder: files.PathLike) -> None:
         for name, sweep in glue.sweeps.items():
             try:
                 results[name] = _sweep(sweep, place.path / name)
-            except UserError as error:
-                if not isinstance(error, _AllDiverged) and _divergence(error) is None:
-                    raise
+            except (Diverged, _AllDiverged) as error:
                 log.warning("%s has no model. %s", name, error)
         table = _table(glue, metrics, results)
 

@@ -140,14 +140,3 @@ class TaskNetwork(nn.Module):
         if features.startswith("sum"):
             return gather(LayerSum(name="layer_sum")(blocks), positions)
         return gather(jnp.concatenate(list(blocks), axis=-1), positions)
-
-
-def TaskModel(config: ModelConfig, kind: str, labels: int, head: Head) -> TaskNetwork:
-    """The network of one of transformers' four task classes, for comparisons with them."""
-    outputs = {
-        "classification": Output(labels, pools=True),
-        "choice": Output(1, pools=True),
-        "tagging": Output(labels, pools=False),
-        "span": Output(2, pools=False, name="span", has_dropout=False),
-    }
-    return TaskNetwork(config, outputs[kind], head)

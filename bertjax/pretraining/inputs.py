@@ -47,6 +47,14 @@ class Inputs:
     def holds_records(self) -> bool:
         return not self.settings.data.corpus.startswith("tfds:") and self.sources[0].holds_records()
 
+    def continuing(self, model: Bundle) -> Bundle:
+        """A model of this run, with what it inherits from `init` besides its weights, such as its family."""
+        if self.start is None:
+            return model
+        return dataclasses.replace(
+            self.start, config=model.config, tokenizer=model.tokenizer, params=model.params, task=None
+        )
+
     def start_params(self) -> Params | None:
         if self.start is None:
             return None

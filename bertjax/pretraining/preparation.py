@@ -44,15 +44,15 @@ def prepare(settings: Settings, workdir: files.PathLike) -> None:
 
 def learned_tokenizer(inputs: Inputs, fingerprints: Sequence[str]) -> Tokenizer:
     """Learns a vocabulary from the corpus, once, and keeps it in the store."""
-    kind = kinds.named(kinds.DEFAULT)
-    casing = kind.casing_to_learn(inputs.settings.data.casing)
+    data = inputs.settings.data
     size = inputs.model.vocab_size
-    rules = [casing.lowercase, casing.strip_accents, True]  # The last is that Chinese characters are split.
-    key = hashlib.sha256(json.dumps([fingerprints, size, rules]).encode()).hexdigest()[:16]
-
-    folder = inputs.store / f"vocab-{key}"
+    casing = kinds.named(data.tokenizer_kind).casing_to_learn(data.casing)
+    # The first release had only WordPiece, and in the kind's place its setting that Chinese characters are split.
+    kind = True if data.tokenizer_kind == "wordpiece" else data.tokenizer_kind
+    identity = [fingerprints, size, [casing.lowercase, casing.strip_accents, kind]]
+    folder = inputs.store / f"vocab-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}"
     hosts.first(lambda: _drop_if_damaged(folder))
-    return learning.learn_once(kinds.DEFAULT, folder, lambda: sources.sample(inputs.sources), size, casing)
+    return learning.learn_once(data.tokenizer_kind, folder, lambda: sources.sample(inputs.sources), size, casing)
 
 
 def _drop_if_damaged(folder: files.Path) -> None:

@@ -58,11 +58,11 @@ def pretrain(settings: Settings, workdir_name: files.PathLike) -> None:
             phase_feeds = feeds.from_text(inputs, source_fingerprints, tokenizer, run_recipe)
         else:
             phase_feeds = feeds.from_records(inputs, source_fingerprints, tokenizer, run_recipe, records)
-        hosts.first(lambda: huggingface.save(Bundle(inputs.model, tokenizer), workdir.blueprint))
+        hosts.first(lambda: huggingface.save(inputs.continuing(Bundle(inputs.model, tokenizer)), workdir.blueprint))
 
         job = _job(inputs, run_recipe, placement, phase_feeds, workdir)
         params = sharding.fetch(loop.run(job, workdir, settings.run))
-        hosts.first(lambda: _save(objective.export(params, tokenizer), workdir))
+        hosts.first(lambda: _save(objective.export(params, tokenizer), inputs, workdir))
         log.info("Finished. The model is in %s.", workdir.model)
 
 
@@ -95,6 +95,7 @@ def _job(
     )
 
 
-def _save(models: dict[str, Bundle], workdir: Workdir) -> None:
-    for name in sorted(models, key=lambda name: name == MODEL):  # Others take that one as the sign of the run's end.
+def _save(models: dict[str, Bundle], inputs: Inputs, workdir: Workdir) -> None:
+    for name in models.keys() - {MODEL}:
         huggingface.save(models[name], workdir.path / name)
+    huggingface.save(inputs.continuing(models[MODEL]), workdir.model)  # Last, since it is the sign of the run's end.

@@ -22,6 +22,7 @@ class DataSettings:
     vocab: str  # Empty to learn one.
     user_chose_vocab: bool  # Otherwise it is a shipped config's, and gives way to that of `init`.
     vocab_size: int
+    tokenizer_kind: str  # Of a vocabulary that is learned.
     casing: Casing
 
     held_out: float

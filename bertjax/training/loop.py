@@ -286,7 +286,7 @@ class _Loop:
                 f"The last good checkpoint, of step {kept}, is kept. Try a lower learning_rate in a new workdir; "
                 "--config.init can name this one."
             )
-        raise Diverged(f"{what}, so training stopped. {advice}")
+        raise Diverged(what, advice)
 
 
 def _is_multiple(step: int, every: int) -> bool:

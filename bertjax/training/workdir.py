@@ -26,7 +26,7 @@ FREE_KEYS = frozenset(
 )
 # Keys that the first release did not store, each with the value that says what it did. A new key needs a line here.
 # A new field of `ModelConfig` does not, since its default is what earlier releases did.
-BEFORE_THE_KEY_EXISTED: dict[str, Any] = {"objective": "masked_lm"}
+BEFORE_THE_KEY_EXISTED: dict[str, Any] = {"objective": "masked_lm", "data.tokenizer": "wordpiece"}
 
 _LIBRARIES = ("bertjax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "tensorflow")
 _MODEL_DEFAULTS = {f"model.{name}": value for name, value in dataclasses.asdict(ModelConfig()).items()}
@@ -55,9 +55,6 @@ class Workdir:
     def _spare_config(self) -> files.Path:
         """Without its config, a run's checkpoints could not be told from another's."""
         return self.path / f".spare-{CONFIG}"
-
-    def is_finished(self) -> bool:
-        return hosts.first((self.model / "config.json").exists)
 
     def stored_config(self) -> dict[str, Any] | None:
         """What `record` last wrote, or None if no run has."""

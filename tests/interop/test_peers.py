@@ -12,7 +12,8 @@ from bertjax.interop.bundle import SavedTask
 from bertjax.model import parameters
 from bertjax.model.config import Execution
 from bertjax.model.heads import PreTraining
-from bertjax.model.task_heads import Head, TaskModel
+from bertjax.model.task_heads import Head, TaskNetwork
+from bertjax.tasks.table import TASKS
 from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 torch = pytest.importorskip("torch")
@@ -180,7 +181,9 @@ def test_task_heads_mean_the_same_in_transformers(make, assert_same, edit_json, 
     pooling = "mean" if modern and kind == "classification" else "cls"
     labels = ("b", "c", "a") if kind in ("classification", "tagging") else ()
     task = SavedTask(kind, labels, {"pooling": "mean"} if pooling == "mean" else {})
-    model = TaskModel(make(modern=modern, num_hidden_layers=1).config, kind, 3, Head(pooling=pooling))
+    model = TaskNetwork(
+        make(modern=modern, num_hidden_layers=1).config, TASKS[kind].output("abc"), Head(pooling=pooling)
+    )
     heads = (model.output_name, "transform" if modern else "pooler" * model.pools)
     bundle = make(heads, task, modern, num_hidden_layers=1)
     huggingface.save(bundle, tmp_path)
