@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint requirements.lock
 # A TPU's chips are PCI devices of Google's with one of these ids. JAX cannot start there without the `tpu` extra.
-HAS_TPU ?= $(shell for d in /sys/bus/pci/devices/*; do grep -qs 0x1ae0 $$d/vendor && grep -Es '0x00(27|56|5e|62|63|6f|76)' $$d/device; done)
+HAS_TPU ?= $(shell for d in /sys/bus/pci/devices/*; do grep -qs 0x1ae0 $$d/vendor && grep -Es '0x00(27|56|5e|62|63|6f|76|7c|83)' $$d/device; done)
 
 .PHONY: install install-tpu smoke test test-slow lint lock
 
@@ -35,7 +35,7 @@ lock: $(BIN)/uv
 		pyproject.toml --output-file requirements.lock
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("bertjax needs Python 3.11 or newer. Name one, as in make PYTHON=python3.12. On a TPU VM, which has 3.10, run: sh launch/install.sh && make smoke PYTHON=.venv/bin/python")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("bertjax needs Python 3.11 or newer. Name one, as in make PYTHON=python3.12. On a TPU VM, which has 3.10, run: sh launch/install.sh && .venv/bin/bertjax train --config configs/smoke.py")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 

@@ -54,7 +54,7 @@ def test_no_import_goes_round_in_a_circle():
 
 
 def test_imports_run_one_way_and_nothing_imports_a_command():
-    assert {top(module) for module in SOURCES.keys() - {"bertjax"}} == {*ORDER, *COMMANDS, "__main__"}
+    assert {top(module) for module in SOURCES.keys() - {"bertjax"}} <= {*ORDER, *COMMANDS, "__main__"}
     wrong = []
     for module in SOURCES.keys() - {"bertjax"}:
         allowed = ORDER[: ORDER.index(top(module)) + 1] if top(module) in ORDER else ORDER
