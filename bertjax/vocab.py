@@ -1,4 +1,4 @@
-"""Learns a WordPiece vocabulary from a corpus, or gives a model more words."""
+"""Learns a vocabulary from a corpus, or gives a model more words."""
 
 import argparse
 import sys
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         mining = growth.Mining(read_texts, flags.size) if flags.corpus else None
         growth.write_extended(flags.extend, flags.output, word_list, mining, flags.fill_unused, casing)
     else:
-        learning.learn_new(kinds.DEFAULT, files.path(flags.output), read_texts, flags.size, casing)
+        learning.learn_new(flags.kind or kinds.DEFAULT, files.path(flags.output), read_texts, flags.size, casing)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -34,6 +34,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--corpus", help="files, folders, globs or tfds:NAME, separated by commas")
     add("--size", type=int, metavar="N", help="pieces in the result, with --extend counting the model's own")
+    add("--kind", choices=list(kinds.KINDS), help=f"of the vocabulary to learn; default: {kinds.DEFAULT}")
     add("--output", required=True, metavar="DIR", help="a new or empty folder")
     add("--extend", metavar="MODEL", help="write this model with words from --corpus, --words or both")
     add("--words", metavar="FILE", help="with --extend: words to add, one a line")
@@ -45,6 +46,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     if not flags.extend and (flags.words or flags.fill_unused):
         raise UserError("--words and --fill-unused change a model's vocabulary, so they need --extend MODEL.")
+    if flags.extend and flags.kind:
+        raise UserError("--extend keeps the model's own kind of tokenizer, so leave --kind out.")
     has_corpus, has_size = bool(flags.corpus), flags.size is not None
     if has_corpus != has_size or not (has_corpus or flags.words):
         raise UserError("Give both --corpus and --size, or --extend MODEL with --words FILE.")

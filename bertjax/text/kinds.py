@@ -2,12 +2,15 @@
 
 from bertjax.errors import UserError
 from bertjax.system import files
+from bertjax.text.subword.kind import BpeKind, UnigramKind
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.tokenizer_kind import Casing, TokenizerKind
 from bertjax.text.wordpiece.kind import WordPieceKind
 
 KINDS: dict[str, TokenizerKind] = {
     "wordpiece": WordPieceKind(),
+    "bpe": BpeKind(),
+    "unigram": UnigramKind(),
 }
 DEFAULT = "wordpiece"
 
@@ -20,11 +23,12 @@ def named(name: str) -> TokenizerKind:
 
 def find(folder: files.Path) -> files.Path | None:
     """The folder's vocabulary file, of any kind."""
-    for kind in _default_last():
-        for name in kind.vocabulary_files:
-            file = folder / name
-            if file.exists() and kind.recognizes(file):
-                return file
+    own = [(kind, name) for kind in _default_last() for name in kind.vocabulary_files]
+    imported = [(kind, name) for kind in _default_last() for name in kind.imported_files]
+    for kind, name in own + imported:
+        file = folder / name
+        if file.exists() and kind.recognizes(file):
+            return file
     return None
 
 
@@ -51,7 +55,7 @@ def is_complete(folder: files.Path) -> bool:
     """Whether all that `write` writes for some kind is there, and not empty."""
     for kind in KINDS.values():
         written = (*kind.vocabulary_files, *kind.settings_files)
-        if all(has_content(folder / name) for name in written):
+        if all(has_content(folder / name) for name in written) and kind.recognizes(folder / written[0]):
             return True
     return False
 
@@ -70,7 +74,7 @@ def file_names() -> list[str]:
     """The names of all the files that `read` may look at."""
     names = vocabulary_names()
     for kind in KINDS.values():
-        names += [*kind.settings_files, *kind.optional_files]
+        names += [*kind.settings_files, *kind.optional_files, *kind.imported_files]
     return list(dict.fromkeys(names))
 
 

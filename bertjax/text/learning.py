@@ -27,6 +27,7 @@ def learn_once(kind_name: str, folder: files.Path, read_texts: ReadTexts, size: 
     def find_or_learn() -> str:
         file = kinds.find(folder)
         if file is None:
+            kind.check_size(size)
             log.info("Learning a vocabulary of %d pieces from the corpus.", size)
             kinds.write(kind.learn(read_texts(), size, casing), folder)
             return kind.vocabulary_files[0]
@@ -40,7 +41,7 @@ def learn_new(kind_name: str, folder: files.Path, read_texts: ReadTexts, size: i
     """What `bertjax vocab` does: learns a tokenizer, with advice on its casing, and writes it."""
     kind = kinds.named(kind_name)
     casing = kind.casing_to_learn(casing)
-    learner.check_size(size)
+    kind.check_size(size)
     texts = list(read_texts())
     if casing.strip_accents:
         _warn_of_lost_accents(texts)

@@ -3,12 +3,17 @@
 import abc
 import dataclasses
 import functools
+import re
+import types
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bertjax.text.added_tokens import AddedToken
+
 MAX_PIECES = 1 << 21
+UNUSED = re.compile(r"\[unused\d+\]")  # An entry that only keeps a place for a later word.
 
 Span = tuple[int, int]  # Characters: text[start:end].
 
@@ -16,6 +21,20 @@ Span = tuple[int, int]  # Characters: text[start:end].
 class Encoding(NamedTuple):
     ids: list[int]
     offsets: list[Span]  # Where in the text each piece came from.
+
+
+class SpecialTokens(NamedTuple):
+    """How a tokenizer spells the token of each role."""
+
+    pad: str
+    unk: str
+    cls: str
+    sep: str
+    mask: str
+
+
+BERT_TOKENS = SpecialTokens("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+ROBERTA_TOKENS = SpecialTokens("<pad>", "<unk>", "<s>", "</s>", "<mask>")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +50,14 @@ class Template:
     after: tuple[int, ...]
     second_type: int = 1
 
+    @classmethod
+    def as_in_bert(cls, cls_id: int, sep_id: int) -> "Template":
+        return cls(before=(cls_id,), between=(sep_id,), after=(sep_id,))
+
+    @classmethod
+    def as_in_roberta(cls, cls_id: int, sep_id: int) -> "Template":
+        return cls(before=(cls_id,), between=(sep_id, sep_id), after=(sep_id,), second_type=0)
+
     def overhead(self, is_pair: bool) -> int:
         """How many special tokens an example has."""
         count = len(self.before) + len(self.after)
@@ -43,6 +70,9 @@ class Tokenizer(abc.ABC):
     unk_id: int
     mask_id: int
     template: Template
+    added: tuple[AddedToken, ...] = ()
+    # Keys of the tokenizer_config.json that it was read with, which every export repeats.
+    carried: Mapping[str, Any] = types.MappingProxyType({})
 
     @property
     @abc.abstractmethod
@@ -73,12 +103,18 @@ class Tokenizer(abc.ABC):
         """How users write a blank that the model should fill."""
         return self.pieces[self.mask_id]
 
+    @property
+    def max_length(self) -> int | None:
+        """The longest input that its settings allow, if that is less than their model can take."""
+        return self.carried.get("model_max_length")
+
     @functools.cached_property
     def is_special(self) -> np.ndarray:
         """bool [pieces]: whether each piece stands for no text, and so is never one to predict."""
         template = self.template
         special = np.zeros(len(self), bool)
         special[[self.pad_id, self.mask_id, *template.before, *template.between, *template.after]] = True
+        special[[token.id for token in self.added if token.special and token.id != self.unk_id]] = True
         return special
 
     def encode_continuation(self, text: str) -> list[int]:
@@ -87,6 +123,30 @@ class Tokenizer(abc.ABC):
         A tokenizer whose pieces hold that space, as those of byte-level BPE do, puts it back here.
         """
         return self.encode(text).ids
+
+    def encode_trimmed(self, text: str) -> Encoding:
+        """`encode`, for cutting answers out of a text: no offset takes in the spaces around its piece."""
+        ids, offsets = self.encode(text)
+        trimmed = []
+        for start, end in offsets:
+            start = end - len(text[start:end].lstrip())
+            trimmed.append((start, start + len(text[start:end].rstrip())))
+        return Encoding(ids, trimmed)
+
+    def encode_with_masks(self, text: str) -> Encoding:
+        """`encode`, with a blank for each `mask_token`. A blank swallows the space before it, as a piece would."""
+        encoding = Encoding([], [])
+        start = 0
+        while True:
+            blank = text.find(self.mask_token, start)
+            part = self.encode(text[start:] if blank < 0 else text[start:blank].rstrip())
+            encoding.ids.extend(part.ids)
+            encoding.offsets.extend((start + first, start + last) for first, last in part.offsets)
+            if blank < 0:
+                return encoding
+            start = blank + len(self.mask_token)
+            encoding.ids.append(self.mask_id)
+            encoding.offsets.append((blank, start))
 
     def word_spans(self, text: str) -> Sequence[Span]:
         """Where the words of a text are."""
@@ -97,6 +157,12 @@ class Tokenizer(abc.ABC):
                 start, _ = spans.pop()
             spans.append((start, end))
         return spans
+
+    def _follow_input_names(self, template: Template) -> Template:
+        """Where the settings keep token types from the model, it has only ever seen type 0."""
+        if "token_type_ids" in self.carried.get("model_input_names", ["token_type_ids"]):
+            return template
+        return dataclasses.replace(template, second_type=0)
 
 
 class Growable(Tokenizer):

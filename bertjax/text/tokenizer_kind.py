@@ -5,8 +5,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
+from bertjax.errors import UserError
 from bertjax.system import files
-from bertjax.text.tokenizer import Tokenizer
+from bertjax.text.tokenizer import MAX_PIECES, Tokenizer
 
 T = TypeVar("T", bound=Tokenizer)
 
@@ -26,8 +27,10 @@ class TokenizerKind(abc.ABC, Generic[T]):
     vocabulary_files: tuple[str, ...]  # Any one of these is enough to read, and the first that is there is used.
     settings_files: tuple[str, ...] = ()
     optional_files: tuple[str, ...] = ()  # Only other tools write these.
+    imported_files: tuple[str, ...] = ()  # Vocabularies in other formats, for a folder with no kind's own.
 
     learns_lowercase = True  # Unless the user says otherwise.
+    min_pieces = 1  # Of a vocabulary that it learns.
 
     def recognizes(self, file: files.Path) -> bool:
         """Whether an existing file is a vocabulary of this kind. Kinds that share a file name must look inside."""
@@ -47,6 +50,13 @@ class TokenizerKind(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def learn(self, texts: Iterable[str], size: int, casing: Casing) -> T:
         """A tokenizer of `size` pieces. `casing` comes from `casing_to_learn`, and so has no None in it."""
+
+    def check_size(self, size: int) -> None:
+        """Refuses a size that `learn` could not give, before any text is read."""
+        if not self.min_pieces <= size <= MAX_PIECES:
+            raise UserError(
+                f"A vocabulary size of {size} is outside the limits of {self.min_pieces} to {MAX_PIECES:,}."
+            )
 
     def casing_to_learn(self, asked: Casing) -> Casing:
         """Makes the choices that the user left open. As in BERT, accents go if capitals do."""

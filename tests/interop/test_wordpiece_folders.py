@@ -34,11 +34,12 @@ def test_unknown_casing_is_inferred_and_announced(make, tmp_path, caplog, cased)
 def test_added_tokens_keep_their_ids_and_edits_to_vocab_txt_count(folder, caplog):
     (folder / "added_tokens.json").write_text('{"yak": 75, "gnu": 74}')
     (folder / "vocab.txt").write_text((folder / "vocab.txt").read_text().replace("[unused0]", "elk"))
-    assert loader.load_tokenizer(folder).encode("gnu yak elk").ids == [74, 75, 1]
-    assert "2 added tokens" in caplog.text and "different pieces" in caplog.text
+    tokenizer = loader.load_tokenizer(folder)
+    assert tokenizer.encode("gnu yak elk").ids == [74, 75, 1] and tokenizer.encode("gnuyak").ids == [74, 75]
+    assert "different pieces" in caplog.text
 
 
-def test_a_bpe_tokenizer_is_refused(folder, edit_json):
-    edit_json(folder / "tokenizer.json", model={"type": "BPE"})
-    with pytest.raises(UserError, match="BPE tokenizer.*bertjax vocab"):
+def test_another_algorithm_is_refused(folder, edit_json):
+    edit_json(folder / "tokenizer.json", model={"type": "WordLevel"})
+    with pytest.raises(UserError, match="WordLevel tokenizer.*bertjax vocab"):
         loader.load(folder)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bertjax.system.framework import tensorflow
+from bertjax.text.subword.tokenizer import Subword
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.wordpiece import graph, learner
-from bertjax.text.wordpiece.tokenizer import WordPiece
+from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, WordPiece
 
 _SAMPLE_SENTENCES = 50
 _SAMPLE_CHARACTERS = 20_000
@@ -55,13 +56,32 @@ def encode_block(block: Block, tokenizer: Tokenizer) -> EncodedBlock:
     for sentence, opens_document in zip(block.sentences, block.opens_document, strict=True):
         text = _utf8(sentence).decode()
         encoded.append(tokenizer.encode(text).ids if opens_document else tokenizer.encode_continuation(text))
-    ids = np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
-    return EncodedBlock(block, ids, lengths=np.array([len(sentence) for sentence in encoded], int))
+    return _joined(block, encoded)
+
+
+@block_encoder.register
+def _subword_in_batches(tokenizer: Subword) -> BlockEncoder:
+    """A block in one call of the `tokenizers` library, which runs outside the GIL on threads of its own."""
+
+    def encode(block: Block) -> EncodedBlock:
+        texts = []
+        for sentence, opens_document in zip(block.sentences, block.opens_document, strict=True):
+            text = _utf8(sentence).decode()
+            texts.append(text if opens_document else tokenizer.as_continuation(text))
+        return _with_stripped(_joined(block, tokenizer.encode_batch(texts)), tokenizer.strips_accents)
+
+    return lambda blocks, threads: map(encode, blocks)
 
 
 @block_encoder.register
 def _wordpiece_in_graph(tokenizer: WordPiece) -> BlockEncoder:
     """WordPiece as TensorFlow ops, which run outside the GIL. A space before a sentence means nothing to it."""
+    strips_accents = tokenizer.normalizer.strip_accents
+    if tokenizer.added or tokenizer.special != SPECIAL_TOKENS:  # The ops know neither.
+        return lambda blocks, threads: (
+            _with_stripped(encode_block(block, tokenizer), strips_accents) for block in blocks
+        )
+
     tf = tensorflow()
     encode_sentences = graph.make_encoder(tokenizer)
 
@@ -85,21 +105,26 @@ def _wordpiece_in_graph(tokenizer: WordPiece) -> BlockEncoder:
         for ids, lengths in dataset.as_numpy_iterator():
             block = in_progress.popleft()
             lengths = lengths[: len(block.sentences)]  # A block without sentences splits into one empty line.
-            stripped_words, sampled_words = _count_stripped(block, tokenizer)
-            yield EncodedBlock(block, ids, lengths, sampled_words, stripped_words)
+            yield _with_stripped(EncodedBlock(block, ids, lengths), strips_accents)
         if failure is not None:
             raise failure
 
     return encode
 
 
-def _count_stripped(block: Block, tokenizer: WordPiece) -> tuple[int, int]:
-    """How many words of a sample of the block lose accents, and how many the sample has."""
-    if not tokenizer.normalizer.strip_accents:
-        return 0, 0
-    stride = len(block.sentences) // _SAMPLE_SENTENCES + 1
-    sample = " ".join(block.sentences[::stride])[:_SAMPLE_CHARACTERS]
-    return learner.count_stripped([sample])
+def _joined(block: Block, encoded: list[list[int]]) -> EncodedBlock:
+    ids = np.fromiter(itertools.chain.from_iterable(encoded), np.int32)
+    return EncodedBlock(block, ids, lengths=np.array([len(sentence) for sentence in encoded], int))
+
+
+def _with_stripped(encoded: EncodedBlock, strips_accents: bool) -> EncodedBlock:
+    """Adds how many words of a sample of the block lose accents, and how many the sample has."""
+    if not strips_accents:
+        return encoded
+    sentences = encoded.block.sentences
+    stride = len(sentences) // _SAMPLE_SENTENCES + 1
+    stripped = learner.count_stripped([" ".join(sentences[::stride])[:_SAMPLE_CHARACTERS]])
+    return encoded._replace(sampled_words=stripped.words, stripped_words=stripped.changed)
 
 
 def _utf8(text: str) -> bytes:

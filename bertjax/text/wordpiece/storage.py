@@ -2,161 +2,195 @@
 
 import dataclasses
 import logging
-from typing import Any
+from collections.abc import Mapping
 
-from bertjax.errors import UserError
+from bertjax.errors import some
 from bertjax.system import files
-from bertjax.text.tokenizer import MAX_PIECES
+from bertjax.text import folder as folders
+from bertjax.text import tokenizer_file
+from bertjax.text.added_tokens import AddedToken
+from bertjax.text.folder import SETTINGS, Folder, shown
+from bertjax.text.tokenizer import BERT_TOKENS, MAX_PIECES, ROBERTA_TOKENS, SpecialTokens, Template
+from bertjax.text.tokenizer_file import NAME as FULL
+from bertjax.text.tokenizer_file import Unusable
+from bertjax.text.tokenizer_kind import Casing
 from bertjax.text.wordpiece import tokenizer_json, vocabulary
-from bertjax.text.wordpiece.tokenizer import CLS, MASK, PAD, SEP, UNK, Normalizer, WordPiece
+from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 VOCAB = "vocab.txt"
-FULL = "tokenizer.json"  # The whole tokenizer, pieces included.
-SETTINGS = "tokenizer_config.json"
-ADDED = "added_tokens.json"
+
+_BERT_CLASS, _MPNET_CLASS = "BertTokenizer", "MPNetTokenizer"
+_MPNET_TOKENS = ROBERTA_TOKENS._replace(unk=BERT_TOKENS.unk)
+# BERT's tokenizer under other names.
+_BERT_ALIASES = (
+    "ConvBert DistilBert DPRContextEncoder DPRQuestionEncoder DPRReader Electra LayoutLM Lxmert MobileBert Realm "
+    "RetriBert SqueezeBert"
+)
+_CLASSES = (_BERT_CLASS, _MPNET_CLASS, "BertTokenizerLegacy", *(f"{name}Tokenizer" for name in _BERT_ALIASES.split()))
+_MANY_LOST = 0.005  # A share of the pieces. A vocabulary made without accents may still have a few strays.
 
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Beside:
-    """The content of the JSON files beside a vocabulary. That of a missing file is empty."""
-
-    folder: files.Path
-    full: dict[str, Any]
-    settings: dict[str, Any]
-    added: dict[str, int]
-
-
-def read(file: files.Path, lowercase: bool | None = None, strip_accents: bool | None = None) -> WordPiece:
+def read(file: files.Path, casing: Casing) -> WordPiece:
     """Reads a vocabulary file. Under one of its standard names, it takes its settings from the files beside it."""
-    beside = _read_beside(file)
-    _refuse_foreign(beside)
-    pieces = _read_pieces(file, beside)
-    pieces += _added_pieces(len(pieces), beside)
-    stored = _stored_normalizer(beside)
-    if stored is None:
-        return WordPiece(pieces, _chosen_normalizer(pieces, beside.settings, file, lowercase, strip_accents))
-    for name, asked in {"lowercase": lowercase, "strip_accents": strip_accents}.items():
-        if asked is not None and asked != getattr(stored, name):
-            raise UserError(
-                f"{name}={asked} was asked for, but the tokenizer in {file.parent} was made with {name}={not asked}. "
-                "Leave the setting out, or use another vocabulary."
-            )
-    return WordPiece(pieces, stored)
+    folder = Folder.read(file.parent) if file.name in (VOCAB, FULL) else Folder(file.parent)
+    _refuse_foreign(folder)
+    pieces = _read_pieces(file, folder)
+    ids = {piece: piece_id for piece_id, piece in enumerate(pieces)}
+    special = _special_tokens(folder, ids)
+    vocabulary.check_has(pieces, shown(file), special)
+    added = _added_tokens(folder, pieces, ids, special)
+
+    normalizer = _stored_normalizer(folder)
+    if normalizer is None:
+        normalizer = _chosen_normalizer(pieces, folder, shown(file), casing)
+    else:
+        folders.check_casing(dataclasses.asdict(casing), dataclasses.asdict(normalizer), folder)
+    template = _template(folder, ids[special.cls], ids[special.sep], len(pieces))
+    carried = folder.carried({*pieces, *(token.content for token in added)})
+    return WordPiece(pieces, normalizer, special=special, template=template, added=added, carried=carried)
 
 
 def write(tokenizer: WordPiece, folder: files.Path, max_length: int | None = None, token_types: bool = True) -> None:
     normalizer = tokenizer.normalizer
-    inputs = ["input_ids", "token_type_ids", "attention_mask"] if token_types else ["input_ids", "attention_mask"]
-    settings: dict[str, Any] = {
-        "tokenizer_class": "BertTokenizer",
+    own: tokenizer_file.Json = {
+        "tokenizer_class": _class_for(tokenizer),
         "do_lower_case": normalizer.lowercase,
         "strip_accents": normalizer.strip_accents,
         "tokenize_chinese_chars": normalizer.split_chinese,
-        "model_input_names": inputs,
-        "pad_token": PAD,
-        "unk_token": UNK,
-        "cls_token": CLS,
-        "sep_token": SEP,
-        "mask_token": MASK,
     }
-    if max_length:
-        settings["model_max_length"] = max_length
-    files.write_json(folder / SETTINGS, settings)
+    if tokenizer.added:
+        own["added_tokens_decoder"] = {token.id: token.options() for token in tokenizer.added}
+    folders.write_settings(tokenizer, tokenizer.special, own, folder, max_length, token_types)
     files.write_json(folder / FULL, tokenizer_json.describe(tokenizer))
-    vocabulary.write(folder / VOCAB, tokenizer.pieces)
+    vocabulary.write(folder / VOCAB, tokenizer.listed)
 
 
-def _read_beside(file: files.Path) -> _Beside:
-    folder = file.parent
-    if file.name not in (VOCAB, FULL):
-        return _Beside(folder, full={}, settings={}, added={})
-    return _Beside(
-        folder,
-        full=_read_object(folder / FULL),
-        settings=_read_object(folder / SETTINGS),
-        added=_read_object(folder / ADDED),
-    )
+def _class_for(tokenizer: WordPiece) -> str:
+    """A named class of transformers has its own template, whatever tokenizer.json says."""
+    if tokenizer.template == Template.as_in_bert(tokenizer.cls_id, tokenizer.sep_id):
+        return _BERT_CLASS
+    is_mpnets = tokenizer.template == Template.as_in_roberta(tokenizer.cls_id, tokenizer.sep_id)
+    return _MPNET_CLASS if is_mpnets and tokenizer.special == _MPNET_TOKENS else folders.GENERIC_CLASS
 
 
-def _read_object(file: files.Path) -> dict[str, Any]:
-    content = files.read_json(file) if file.exists() else {}
-    if not isinstance(content, dict):
-        raise UserError(f"{file} is not a JSON object.")
-    return content
-
-
-def _refuse_foreign(beside: _Beside) -> None:
-    algorithm = tokenizer_json.algorithm(beside.full) if beside.full else "WordPiece"
-    tokenizer_class = beside.settings.get("tokenizer_class") or ""
-    if "Japanese" in tokenizer_class or beside.settings.get("do_basic_tokenize") is False:
-        algorithm = "custom word-splitting"
+def _refuse_foreign(folder: Folder) -> None:
+    folder.check_class(_CLASSES, "WordPiece")
+    if not folder.full:
+        return
+    algorithm = tokenizer_file.algorithm(folder.full)
     if algorithm != "WordPiece":
-        raise UserError(
-            f"{beside.folder} has a {algorithm} tokenizer, and bertjax has only BERT's WordPiece. Run the model with "
-            "transformers, or learn a vocabulary for a new one with "
-            "`bertjax vocab --corpus CORPUS --size N --output DIR`."
-        )
+        raise Unusable(f"a {algorithm} tokenizer in {FULL}")
+    difference = tokenizer_json.unlike_bert(folder.full)
+    if difference and folder.has_model and folder.tokenizer_class not in _CLASSES:
+        raise Unusable(f"a WordPiece with {difference} in {FULL}")
+    if difference:  # BERT's class in transformers passes over it too, and a new model learns whatever it is given.
+        log.warning("The %s of %s has %s. Splitting text as BERT does instead.", FULL, folder.name, difference)
 
 
-def _read_pieces(file: files.Path, beside: _Beside) -> list[str]:
-    in_full = tokenizer_json.pieces_by_id(beside.full)
+def _read_pieces(file: files.Path, folder: Folder) -> list[str]:
+    in_full = tokenizer_json.pieces_by_id(folder.full)
     if file.name == FULL:
         last_id = min(max(in_full, default=-1), MAX_PIECES)  # Just enough for `check` to see that there are too many.
         pieces = [in_full.get(piece_id, "") for piece_id in range(last_id + 1)]
-        vocabulary.check(pieces, str(file))
+        vocabulary.check(pieces, shown(file), required=())
         return pieces
-    pieces = vocabulary.read(file)
+    pieces = vocabulary.read(file, required=())
     for piece_id, piece in in_full.items():
         in_file = pieces[piece_id] if 0 <= piece_id < len(pieces) else ""
         if in_file != piece:
-            log.warning("%s and the %s beside it list different pieces. Using %s.", file, FULL, file.name)
+            log.warning("%s and the %s beside it list different pieces. Using %s.", shown(file), FULL, file.name)
             break
     return pieces
 
 
-def _added_pieces(count: int, beside: _Beside) -> list[str]:
-    """The tokens that transformers added after a vocabulary of `count` pieces."""
-    ids = beside.added | tokenizer_json.added_tokens(beside.full)
-    tokens = [token for token in sorted(ids, key=lambda token: ids[token]) if ids[token] >= count]
-    if not tokens:
-        return []
-    if [ids[token] for token in tokens] != list(range(count, count + len(tokens))):
-        raise UserError(f"The added tokens in {beside.folder} do not follow on from its {count:,} pieces.")
-    log.warning(
-        "%s has %d added tokens, such as %r. They keep their ids, but match only as ordinary pieces do.",
-        beside.folder,
-        len(tokens),
-        tokens[0],
-    )
-    return [" ".join(token.split()) for token in tokens]  # A piece must fit on one line of vocab.txt.
+def _special_tokens(folder: Folder, ids: Mapping[str, int]) -> SpecialTokens:
+    defaults = _MPNET_TOKENS if folder.tokenizer_class == _MPNET_CLASS else BERT_TOKENS
+    special = folder.special_tokens(defaults, ids)
+    after_the_last = {token.content for token in folder.added_tokens()} - ids.keys()
+    for role, token in folder.special_tokens(defaults)._asdict().items():
+        if token in after_the_last:
+            raise Unusable(f"{role}_token={token} outside its vocabulary")
+    return special
 
 
-def _stored_normalizer(beside: _Beside) -> Normalizer | None:
-    settings = beside.settings
+def _added_tokens(
+    folder: Folder, pieces: list[str], ids: Mapping[str, int], special: SpecialTokens
+) -> list[AddedToken]:
+    """The tokens that transformers finds in a text before it splits it, other than the five special ones."""
+    tokens = {}
+    for token, fields in folder.named_tokens().items():
+        if token in ids:
+            tokens[token] = AddedToken.from_json(ids[token], fields)
+    for stored in folder.added_tokens():
+        if stored.content in ids:  # As in transformers, a piece keeps its own id.
+            tokens[stored.content] = dataclasses.replace(stored, id=ids[stored.content])
+        elif stored.id >= len(pieces):
+            tokens[stored.content] = stored
+        else:
+            raise Unusable(f"an added token {stored.content!r} that has the id of the piece {pieces[stored.id]!r}")
+    added = sorted((token for token in tokens.values() if token.content not in special), key=lambda token: token.id)
+    folders.check_ids_follow_on(added, len(pieces), folder)
+    return added
+
+
+def _template(folder: Folder, cls_id: int, sep_id: int, pieces: int) -> Template:
+    if folder.tokenizer_class == _MPNET_CLASS:
+        return Template.as_in_roberta(cls_id, sep_id)
+    berts = Template.as_in_bert(cls_id, sep_id)
+    if folder.tokenizer_class in _CLASSES or not folder.full:
+        return berts
+    stored = tokenizer_file.read_template(folder.full.get("post_processor"))
+    if stored is None and folder.has_model:
+        raise Unusable(f"a post_processor in {FULL} that puts no special token before a text")
+    if stored and max(*stored.before, *stored.between, *stored.after, 0) >= pieces:
+        raise Unusable(f"a post_processor in {FULL} with ids outside its vocabulary")
+    return stored or berts
+
+
+def _stored_normalizer(folder: Folder) -> Normalizer | None:
+    settings = folder.settings
     in_settings = None
     if "do_lower_case" in settings:
         split_chinese = settings.get("tokenize_chinese_chars", True)
         in_settings = Normalizer.as_in_bert(settings["do_lower_case"], settings.get("strip_accents"), split_chinese)
-    in_full = tokenizer_json.normalizer(beside.full, beside.folder / FULL) if beside.full else None
-    if in_settings and in_full and in_settings != in_full:
-        log.warning("%s and %s in %s disagree. Using the first: %s.", SETTINGS, FULL, beside.folder, in_settings)
-    return in_settings or in_full
+    in_full = tokenizer_json.normalizer(folder.full) if folder.full else None
+    if not in_settings or not in_full or in_settings == in_full:
+        return in_settings or in_full
+    # The generic class of transformers does not read these settings.
+    is_generic = folder.stated_class and folder.stated_class not in _CLASSES
+    source, normalizer = (FULL, in_full) if is_generic else (SETTINGS, in_settings)
+    log.warning("%s and %s in %s disagree. Using %s: %s.", SETTINGS, FULL, folder.name, source, normalizer)
+    return normalizer
 
 
-def _chosen_normalizer(
-    pieces: list[str], settings: dict[str, Any], file: files.Path, lowercase: bool | None, strip_accents: bool | None
-) -> Normalizer:
+def _chosen_normalizer(pieces: list[str], folder: Folder, name: str, asked: Casing) -> Normalizer:
     """For a vocabulary that does not store its casing: what was asked for, or else what its pieces suggest."""
     inferred = vocabulary.looks_lowercase(pieces)
     looks = "uncased" if inferred else "cased"
-    if lowercase is None:
-        log.info("%s comes with no casing setting. Its pieces look %s, so lowercase=%s.", file, looks, inferred)
-        lowercase = inferred
-    elif lowercase != inferred:
-        log.warning("Using lowercase=%s as asked, though the pieces of %s look %s.", lowercase, file, looks)
-    if strip_accents is None:
-        strip_accents = settings.get("strip_accents")
-    split_chinese = settings.get("tokenize_chinese_chars", True)
-    return Normalizer(lowercase, lowercase if strip_accents is None else strip_accents, split_chinese)
+    lowercase = inferred if asked.lowercase is None else asked.lowercase
+    chosen_accents = folder.settings.get("strip_accents") if asked.strip_accents is None else asked.strip_accents
+    strip_accents = lowercase if chosen_accents is None else chosen_accents
+
+    is_transformers_default = inferred and folder.has_model  # So the folder means just that, and nothing is guessed.
+    if lowercase != inferred:
+        log.warning("Using lowercase=%s as asked, though the pieces of %s look %s.", lowercase, name, looks)
+    elif asked.lowercase is None and not is_transformers_default:
+        message = "%s comes with no casing setting. Its pieces look %s, so lowercase=%s and strip_accents=%s."
+        log.info(message, name, looks, lowercase, strip_accents)
+    if strip_accents and chosen_accents is None:
+        _warn_of_lost_pieces(pieces, name)
+    return Normalizer(lowercase, strip_accents, folder.settings.get("tokenize_chinese_chars", True))
+
+
+def _warn_of_lost_pieces(pieces: list[str], name: str) -> None:
+    lost = vocabulary.lost_to_stripping(pieces)
+    if len(lost) > _MANY_LOST * len(pieces):
+        log.warning(
+            "Accents are stripped along with capitals, so no text can give %d pieces of %s: %s. To keep accents, pass "
+            "--no-strip-accents, or set data.strip_accents=False in a config.",
+            len(lost),
+            name,
+            some(lost, limit=5),
+        )

@@ -8,14 +8,17 @@ import json
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from bertjax.errors import UserError
-from bertjax.text.tokenizer import Encoding, Growable, Span, Template
+from bertjax.text.added_tokens import AddedToken
+from bertjax.text.tokenizer import BERT_TOKENS, UNUSED, Encoding, Growable, Span, SpecialTokens, Template
+from bertjax.text.wordpiece.added import AddedTokenFinder
 
-PAD, UNK, CLS, SEP, MASK = SPECIAL_TOKENS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+PAD, UNK, CLS, SEP, MASK = SPECIAL_TOKENS = BERT_TOKENS
 CONTINUATION = "##"  # In front of every piece of a word but the first.
 MAX_WORD_CHARACTERS = 200
 
@@ -28,8 +31,6 @@ _CHUNK = re.compile(f"[^{SPACES}]+")
 _CHUNK_OR_CHINESE_CHARACTER = re.compile(f"[^{SPACES}{CHINESE}]+|[{CHINESE}]")
 _CACHED_CHUNKS = 1 << 16
 _CACHED_CHUNK_CHARACTERS = 32
-
-_UNUSED = re.compile(r"\[unused\d+\]")
 
 
 def is_invisible(character: str) -> bool:
@@ -60,6 +61,16 @@ class Normalizer:
             strip_accents = lowercase
         return cls(bool(lowercase), bool(strip_accents), split_chinese)
 
+    def describe(self) -> dict[str, Any]:
+        """Its nearest match in tokenizer.json."""
+        return {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": self.split_chinese,
+            "strip_accents": self.strip_accents,
+            "lowercase": self.lowercase,
+        }
+
     def chunks(self, text: str) -> Iterator[re.Match[str]]:
         """The stretches of text that are tokenised independently of each other."""
         pattern = _CHUNK_OR_CHINESE_CHARACTER if self.split_chinese else _CHUNK
@@ -67,6 +78,13 @@ class Normalizer:
 
     def words(self, text: str) -> list[str]:
         return [word for chunk in self.chunks(text) for word, _ in self.split_chunk(chunk.group())]
+
+    def word_spans(self, text: str) -> Iterator[Span]:
+        for chunk in self.chunks(text):
+            for _, spans in self.split_chunk(chunk.group()):
+                start, _ = spans[0]
+                _, end = spans[-1]
+                yield chunk.start() + start, chunk.start() + end
 
     def count_words(self, texts: Iterable[str]) -> collections.Counter[str]:
         """How often each word occurs, without those that are too long to be anything but unknown."""
@@ -122,17 +140,34 @@ class Normalizer:
 class WordPiece(Growable):
     """WordPiece over a vocabulary in which a piece's id is its index."""
 
-    def __init__(self, pieces: Iterable[str], normalizer: Normalizer):
-        self.pieces = tuple(pieces)
+    def __init__(
+        self,
+        pieces: Iterable[str],
+        normalizer: Normalizer,
+        *,
+        special: SpecialTokens = BERT_TOKENS,
+        template: Template | None = None,
+        added: Sequence[AddedToken] = (),
+        carried: Mapping[str, Any] | None = None,
+    ):
+        """Each of the `added` tokens is one of the pieces, or else follows on from them. None of them is `special`."""
+        self.listed = tuple(pieces)  # The lines of vocab.txt.
+        self.pieces = self.listed + tuple(token.content for token in added if token.id >= len(self.listed))
         self.normalizer = normalizer
+        self.special = special
+        self.added = tuple(added)
+        self.carried = dict(carried or {})
         # As in the original, the last copy of a repeated piece is the one that is used.
-        self.ids = {piece: index for index, piece in enumerate(self.pieces)}
-        self.pad_id = self.ids[PAD]
-        self.unk_id = self.ids[UNK]
-        self.cls_id = self.ids[CLS]
-        self.sep_id = self.ids[SEP]
-        self.mask_id = self.ids[MASK]
-        self.template = Template(before=(self.cls_id,), between=(self.sep_id,), after=(self.sep_id,))
+        self.ids = {piece: index for index, piece in enumerate(self.listed)}
+        self.pad_id = self.ids[special.pad]
+        self.unk_id = self.ids[special.unk]
+        self.cls_id = self.ids[special.cls]
+        self.sep_id = self.ids[special.sep]
+        self.mask_id = self.ids[special.mask]
+        self.template = self._follow_input_names(template or Template.as_in_bert(self.cls_id, self.sep_id))
+        splits_special = self.carried.get("split_special_tokens", False)
+        self._sought = [token for token in added if not (token.special and splits_special)]
+        self._finder = AddedTokenFinder(self._sought, normalizer.describe()) if self._sought else None
         self._longest = max(map(len, self.pieces))
         self._encode_short_chunk: Callable[[str], Encoding] = functools.lru_cache(_CACHED_CHUNKS)(self._encode_chunk)
 
@@ -143,21 +178,36 @@ class WordPiece(Growable):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Differs between any two tokenizers that could give different ids."""
-        content = json.dumps([self.pieces, dataclasses.astuple(self.normalizer)])
-        return hashlib.sha256(content.encode()).hexdigest()[:16]
+        content: list[Any] = [self.pieces, dataclasses.astuple(self.normalizer)]
+        # What is as in BERT is left out, since stored runs have the fingerprint of those two alone.
+        template = dataclasses.replace(self.template, second_type=1)
+        if self.special != BERT_TOKENS or template != Template.as_in_bert(self.cls_id, self.sep_id):
+            content += [self.special, dataclasses.astuple(template)]
+        if self._sought:
+            content += [len(self.listed), [dataclasses.astuple(token) for token in self._sought]]
+        return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
     def encode(self, text: str) -> Encoding:
         """The pieces of a text, without [CLS] or [SEP]. As in the original, a literal "[MASK]" is ordinary text."""
-        ids: list[int] = []
-        offsets: list[Span] = []
+        encoding = Encoding([], [])
+        done = 0
+        for piece_id, (start, end) in self._finder.find(text) if self._finder else ():
+            self._append_words(text[done:start], done, encoding)
+            encoding.ids.append(piece_id)
+            encoding.offsets.append((start, end))
+            done = end
+        self._append_words(text[done:], done, encoding)
+        return encoding
+
+    def _append_words(self, text: str, text_start: int, encoding: Encoding) -> None:
+        ids, offsets = encoding
         for match in self.normalizer.chunks(text):
-            chunk, base = match.group(), match.start()
+            chunk, base = match.group(), text_start + match.start()
             is_short = len(chunk) <= _CACHED_CHUNK_CHARACTERS
             encoded = self._encode_short_chunk(chunk) if is_short else self._encode_chunk(chunk)
             ids += encoded.ids
             for start, end in encoded.offsets:
                 offsets.append((base + start, base + end))
-        return Encoding(ids, offsets)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Normalised text, with the pieces of each word joined."""
@@ -202,18 +252,31 @@ class WordPiece(Growable):
             )
         word = words[0] if words else ""
         if len(word) > MAX_WORD_CHARACTERS:
-            raise UserError(f"a word of over {MAX_WORD_CHARACTERS} characters is always {UNK}.")
+            raise UserError(f"a word of over {MAX_WORD_CHARACTERS} characters is always {self.special.unk}.")
         return word
 
     def count_words(self, texts: Iterable[str]) -> Mapping[str, int]:
         return self.normalizer.count_words(texts)
 
     def has_word(self, word: str) -> bool:
-        return word in self.ids
+        return word in self.ids or any(word == token.content for token in self._sought)
 
     def unused_ids(self) -> list[int]:
-        return [piece_id for piece_id, piece in enumerate(self.pieces) if _UNUSED.fullmatch(piece)]
+        in_use = {token.id for token in self.added} | {self.ids[token] for token in self.special}
+        return [index for index, piece in enumerate(self.pieces) if UNUSED.fullmatch(piece) and index not in in_use]
 
     def with_words(self, words: Mapping[int, str]) -> "WordPiece":
         by_id = dict(enumerate(self.pieces)) | dict(words)
-        return WordPiece([by_id[piece_id] for piece_id in range(len(by_id))], self.normalizer)
+        # Added tokens now come before the last piece, so each needs a line of vocab.txt.
+        for token in self.added:
+            if token.content.strip().splitlines() != [token.content]:
+                raise UserError(f"Words cannot follow the added token {token.content!r}, which vocab.txt cannot hold.")
+        pieces = [by_id[piece_id] for piece_id in range(len(by_id))]
+        return WordPiece(
+            pieces,
+            self.normalizer,
+            special=self.special,
+            template=self.template,
+            added=self.added,
+            carried=self.carried,
+        )

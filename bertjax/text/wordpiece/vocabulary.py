@@ -2,23 +2,28 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from bertjax.errors import UserError, some
 from bertjax.system import files
+from bertjax.text.folder import shown
 from bertjax.text.tokenizer import MAX_PIECES
-from bertjax.text.wordpiece.tokenizer import CONTINUATION, SPECIAL_TOKENS
+from bertjax.text.wordpiece.tokenizer import CONTINUATION, SPECIAL_TOKENS, is_accent
 
-_WAY_OUT = "BERT needs a WordPiece vocabulary; learn one with `bertjax vocab --corpus CORPUS --size N --output DIR`."
+_WAY_OUT = (
+    "Give a WordPiece vocab.txt, a tokenizer.json, a SentencePiece model or a vocab.json beside its merges.txt, "
+    "or learn a vocabulary with `bertjax vocab --corpus CORPUS --size N --output DIR`."
+)
 _WITH_NUMBER = re.compile(r"\S+[\t ]-?\d[\d.e+-]*")
 _SAMPLE = 5000  # Pieces looked at for the signs of another tokenizer.
 
 log = logging.getLogger(__name__)
 
 
-def read(file: files.PathLike) -> list[str]:
+def read(file: files.PathLike, required: Sequence[str] = SPECIAL_TOKENS) -> list[str]:
     if files.suffix(file) in (".model", ".spm"):
-        raise UserError(f"{file} is a SentencePiece model. {_WAY_OUT}")
+        raise UserError(f"{file} is a SentencePiece model, not a list of pieces. {_WAY_OUT}")
     pieces = []
     for number, line in files.read_lines(file):
         if number > MAX_PIECES + 1:  # Enough for `check` to see that there are too many.
@@ -26,19 +31,18 @@ def read(file: files.PathLike) -> list[str]:
         pieces.append(line.strip())
     while pieces and not pieces[-1]:  # Blank lines after the last piece hold no piece's place.
         pieces.pop()
-    check(pieces, str(file))
+    check(pieces, shown(files.path(file)), required)
     return pieces
 
 
-def check(pieces: Sequence[str], name: str) -> None:
+def check(pieces: Sequence[str], name: str, required: Sequence[str] = SPECIAL_TOKENS) -> None:
     """Refuses what is not a WordPiece vocabulary, and reports blank and repeated entries."""
     if len(pieces) > MAX_PIECES:
         raise UserError(f"{name} has more entries than the limit of {MAX_PIECES:,}.")
     if foreign := _foreign_format(pieces):
         raise UserError(f"{name} looks like {foreign}. {_WAY_OUT}")
+    check_has(pieces, name, required)
     last_line = {piece: number for number, piece in enumerate(pieces, 1)}
-    if missing := [token for token in SPECIAL_TOKENS if token not in last_line]:
-        raise UserError(f"{name} has no entry for {', '.join(missing)}. {_WAY_OUT}")
     blank = [number for number, piece in enumerate(pieces, 1) if not piece]
     repeated = [number for number, piece in enumerate(pieces, 1) if piece and last_line[piece] != number]
     if blank:
@@ -52,6 +56,11 @@ def check(pieces: Sequence[str], name: str) -> None:
         )
 
 
+def check_has(pieces: Sequence[str], name: str, required: Sequence[str]) -> None:
+    if missing := [token for token in required if token not in pieces]:
+        raise UserError(f"{name} has no entry for {', '.join(missing)}. {_WAY_OUT}")
+
+
 def write(file: files.PathLike, pieces: Sequence[str]) -> None:
     files.write_text(file, "".join(piece + "\n" for piece in pieces))
 
@@ -62,6 +71,12 @@ def looks_lowercase(pieces: Sequence[str]) -> bool:
     with_case = [piece for piece in ordinary if piece.lower() != piece.upper()]
     with_capitals = [piece for piece in with_case if piece != piece.lower()]
     return len(with_capitals) <= 0.01 * len(with_case)
+
+
+def lost_to_stripping(pieces: Sequence[str]) -> list[str]:
+    """The pieces that no text can give once its accents are stripped."""
+    accented = [piece for piece in pieces if not piece.isascii()]
+    return [piece for piece in accented if any(map(is_accent, unicodedata.normalize("NFD", piece)))]
 
 
 def _foreign_format(pieces: Sequence[str]) -> str | None:

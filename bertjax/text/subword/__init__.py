@@ -1,0 +1,1 @@
+"""Byte-level BPE and Unigram, which Hugging Face's `tokenizers` library runs."""

@@ -1,0 +1,232 @@
+"""A BPE or Unigram tokenizer: the content of a tokenizer.json, run by the `tokenizers` library."""
+
+import abc
+import collections
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import tokenizers
+
+from bertjax.errors import UserError
+from bertjax.text import tokenizer_file
+from bertjax.text.added_tokens import AddedToken
+from bertjax.text.subword import spelling
+from bertjax.text.tokenizer import MAX_PIECES, UNUSED, Encoding, Growable, Span, SpecialTokens
+from bertjax.text.tokenizer_file import Json, Unusable
+from bertjax.text.wordpiece.tokenizer import Normalizer
+
+_PLAIN_WORDS = Normalizer(lowercase=False, strip_accents=False)
+_SCORE_MARGIN = 0.01  # For each character, by which a new Unigram piece beats the pieces that spelled it.
+
+
+class Subword(Growable):
+    """As in the library, and unlike in WordPiece, a special token that is written in a text is that token."""
+
+    algorithm: ClassVar[str]  # Its name in tokenizer.json.
+
+    def __init__(self, content: Json, special: SpecialTokens, carried: Mapping[str, Any] | None = None):
+        """The `special` tokens are among the content's added tokens."""
+        self.content = content
+        self.special = special
+        self.carried = dict(carried or {})
+        self.added = tuple(AddedToken.from_json(fields["id"], fields) for fields in content["added_tokens"])
+        self.byte_level = _is_byte_level(content)
+
+        self._library = tokenizer_file.load(content)
+        self._library.encode_special_tokens = bool(self.carried.get("split_special_tokens"))
+        if self._library.decoder is None:
+            decoders = tokenizers.decoders
+            self._library.decoder = decoders.ByteLevel() if self.byte_level else decoders.Metaspace()
+
+        self.pieces = self._list_pieces()
+        added_ids = {token.content: token.id for token in self.added}
+        self.pad_id = added_ids[special.pad]
+        self.unk_id = added_ids[special.unk]
+        self.mask_id = added_ids[special.mask]
+        template = tokenizer_file.read_template(content["post_processor"])
+        if template is None or max(*template.before, *template.between, *template.after, 0) >= len(self.pieces):
+            raise Unusable("a post_processor that puts none of its pieces before a text")
+        self.template = self._follow_input_names(template)
+
+    @staticmethod
+    @abc.abstractmethod
+    def model_ids(model: Json) -> dict[str, int]:
+        """The id of each piece in the "model" of tokenizer.json."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def model_size(model: Json) -> int:
+        """The id that follows the model's last piece."""
+
+    @abc.abstractmethod
+    def _model_with(self, pieces: Sequence[str], words: Mapping[int, str]) -> Json:
+        """The "model" of tokenizer.json with all these pieces, in which each of the new `words` is a single one."""
+
+    def _list_pieces(self) -> tuple[str, ...]:
+        for token in self.added:  # The library numbers them itself, whatever the file says.
+            if self._library.token_to_id(token.content) != token.id:
+                raise Unusable(f"an added token {token.content!r} whose id, {token.id}, does not fit its vocabulary")
+        count = max([self.model_size(self.content["model"]), *(token.id + 1 for token in self.added)])
+        if count > MAX_PIECES:
+            raise Unusable(f"more entries than the limit of {MAX_PIECES:,}")
+        contents = {token.id: token.content for token in self.added}  # The library may give these normalised.
+        return tuple(contents.get(index) or self._library.id_to_token(index) or "" for index in range(count))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """It is of the stored content, not of the library's own rendering, which changes between its releases."""
+        stages = {stage: self.content[stage] for stage in ("added_tokens", "normalizer", "pre_tokenizer", "model")}
+        template = dataclasses.replace(self.template, second_type=0)
+        ids = [self.pad_id, self.unk_id, self.mask_id, dataclasses.astuple(template)]
+        content = json.dumps([stages, ids, self._library.encode_special_tokens], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def starts_word(self) -> np.ndarray:
+        starts_word = functools.cache(spelling.starts_word)
+        starts = np.array([starts_word(spelling.first_character(piece, self.byte_level)) for piece in self.pieces])
+        starts[[token.id for token in self.added]] = True
+        return starts
+
+    @property
+    def lowercases(self) -> bool:
+        return "A" not in self._normalize("A")
+
+    @property
+    def strips_accents(self) -> bool:
+        return self._normalize("é").isascii()
+
+    def encode(self, text: str) -> Encoding:
+        encoded = self._library.encode(tokenizer_file.encodable(text), add_special_tokens=False)
+        return Encoding(encoded.ids, encoded.offsets)
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of many texts, which must be valid Unicode."""
+        return [encoded.ids for encoded in self._library.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def as_continuation(self, text: str) -> str:
+        """A word or sentence as it stands in running text: after a space, in a script that has them."""
+        return text if not text or spelling.is_unspaced(text[0]) else " " + text
+
+    def encode_continuation(self, text: str) -> list[int]:
+        return self.encode(self.as_continuation(text)).ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._library.decode([int(piece_id) for piece_id in ids], skip_special_tokens=False)
+
+    def word_spans(self, text: str) -> Sequence[Span]:
+        """BERT's words. The pieces cannot tell, since a word after a bracket or a line break has no mark."""
+        return list(_PLAIN_WORDS.word_spans(text))
+
+    def _normalize(self, text: str) -> str:
+        normalizer = self._library.normalizer
+        return normalizer.normalize_str(text) if normalizer else text
+
+    # Adding words. A new word is one piece where it follows a space.
+
+    def _spell(self, word: str) -> list[str]:
+        """The stretches that a normalised word is cut into before it meets the pieces, in the pieces' spelling."""
+        return [part for part, _ in self._library.pre_tokenizer.pre_tokenize_str(self.as_continuation(word))]
+
+    def normalize_word(self, text: str) -> str:
+        word = self._normalize(tokenizer_file.encodable(text)).strip()
+        if word and len(self._spell(word)) > 1:
+            parts = [self._library.decoder.decode([part]).strip() for part in self._spell(word)]
+            raise UserError(
+                f"{text.strip()!r:.80} can never be one token, as this tokenizer first splits it. "
+                f"List its parts instead: {' '.join(parts):.80}"
+            )
+        return word
+
+    def count_words(self, texts: Iterable[str]) -> Mapping[str, int]:
+        words: collections.Counter[str] = collections.Counter()
+        for plain, count in _PLAIN_WORDS.count_words(texts).items():
+            word = self._normalize(tokenizer_file.encodable(plain)).strip()
+            if word and len(self._spell(word)) == 1:
+                words[word] += count
+        return words
+
+    def has_word(self, word: str) -> bool:
+        ids = self.encode_continuation(word)
+        is_piece = self._library.token_to_id("".join(self._spell(word))) is not None
+        is_added = any(word == token.content for token in self.added)
+        return is_piece or is_added or (len(ids) == 1 and self.unk_id not in ids)
+
+    def unused_ids(self) -> list[int]:
+        return [
+            index for index, piece in enumerate(self.pieces) if UNUSED.fullmatch(piece) and not self.is_special[index]
+        ]
+
+    def with_words(self, words: Mapping[int, str]) -> Self:
+        # Added tokens become pieces too, since the library numbers any others from the last piece on.
+        by_id = dict(enumerate(self.pieces))
+        for piece_id, word in words.items():
+            by_id[piece_id] = "".join(self._spell(word))
+        model = self._model_with([by_id[piece_id] for piece_id in range(len(by_id))], words)
+        added = [token.to_json() for token in self.added if token.id not in words]
+        grown = type(self)(self.content | {"model": model, "added_tokens": added}, self.special, self.carried)
+        for piece_id, word in words.items():
+            if grown.encode_continuation(word) != [piece_id]:
+                pieces = " ".join(grown.tokens(grown.encode_continuation(word)))
+                raise UserError(f"{word!r} cannot be added: this tokenizer would still split it, as {pieces}.")
+        return grown
+
+
+class Bpe(Subword):
+    algorithm = "BPE"
+
+    @staticmethod
+    def model_ids(model: Json) -> dict[str, int]:
+        return dict(model["vocab"])
+
+    @staticmethod
+    def model_size(model: Json) -> int:
+        return max(model["vocab"].values(), default=-1) + 1
+
+    def _model_with(self, pieces: Sequence[str], words: Mapping[int, str]) -> Json:
+        # Merges would need a piece, and so a row, for every step. `ignore_merges` looks the whole word up first.
+        vocab = {piece: piece_id for piece_id, piece in enumerate(pieces) if piece}
+        return self.content["model"] | {"vocab": vocab, "ignore_merges": True}
+
+
+class Unigram(Subword):
+    algorithm = "Unigram"
+
+    @staticmethod
+    def model_ids(model: Json) -> dict[str, int]:
+        return {piece: piece_id for piece_id, (piece, _) in enumerate(model["vocab"])}
+
+    @staticmethod
+    def model_size(model: Json) -> int:
+        return len(model["vocab"])
+
+    def _model_with(self, pieces: Sequence[str], words: Mapping[int, str]) -> Json:
+        """A new word is just likelier than its old spelling, so that the pieces of other words change little."""
+        scores = [score for _, score in self.content["model"]["vocab"]]
+        lowest = min(scores)
+        scores += [lowest] * (len(pieces) - len(scores))
+        for piece_id, word in words.items():
+            old_ids = self.encode_continuation(word)
+            old_score = sum(lowest if old_id == self.unk_id else scores[old_id] for old_id in old_ids)
+            scores[piece_id] = max(old_score, lowest) + _SCORE_MARGIN * len(word)
+        return self.content["model"] | {"vocab": [list(entry) for entry in zip(pieces, scores, strict=True)]}
+
+
+def _is_byte_level(content: Json) -> bool:
+    """Whether the pieces spell bytes, or else characters. Refuses any other way of marking words."""
+    model = content["model"]
+    for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(key):
+            raise Unusable(f"a {model['type']} tokenizer with {key}={model[key]!r}")
+    for step in tokenizer_file.steps(content["pre_tokenizer"]):
+        if step["type"] == "ByteLevel":
+            return True
+        if step["type"] == "Metaspace" and step["replacement"] == spelling.METASPACE:
+            return False
+    types = "+".join(tokenizer_file.step_types(content["pre_tokenizer"])) or None
+    raise Unusable(f"a {model['type']} tokenizer whose pieces do not mark words (pre_tokenizer={types})")
