@@ -62,7 +62,8 @@ def read_params(folder: files.Path, config: ModelConfig, task: SavedTask | None,
     fields = config_files.read(folder / CONFIG)
     family = families.of_config(fields, source)
     with weight_files.open_folder(folder, source) as weights:
-        stored_names = _by_standard_name(weights.shapes, family)
+        used = [name for name in weights.shapes if not family.is_leftover(name, fields)]
+        stored_names = _by_standard_name(used, family)
         has_copies = _drop_tied_copies(stored_names, family)
 
         left_out = set(task_classes.OUTPUT_PARTS - {task_classes.output_part(task)})

@@ -3,7 +3,7 @@
 Each family has a list of its own. Here are the pieces that they share, and the list for TF1 checkpoints.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from bertjax.interop.shapes import LAYERS
@@ -45,6 +45,22 @@ def torch_module(theirs: str, ours: str, layer: int | None = None) -> Iterator[T
     else:
         yield Tensor(f"{theirs}.weight", (f"{ours}/kernel",), layer, transposed=True)
     yield Tensor(f"{theirs}.bias", (f"{ours}/bias",), layer)
+
+
+def torch_embeddings(theirs: str, config: ModelConfig) -> Iterator[Tensor]:
+    """The tables that the config has, and their norm, as BERT names them inside the module `theirs`."""
+    rows = {"word": config.vocab_size, "position": config.position_rows, "token_type": config.type_vocab_size}
+    for table in EMBEDDING_TABLES:
+        if rows[table]:
+            yield Tensor(f"{theirs}.{table}_embeddings.weight", (f"encoder/embeddings/{table}",))
+    yield from torch_module(f"{theirs}.LayerNorm", "encoder/embeddings/norm")
+
+
+def torch_layers(theirs: str, config: ModelConfig, modules: Mapping[str, str] = BERT_LAYER) -> Iterator[Tensor]:
+    """The blocks in the PyTorch list `theirs`. `modules` has the name in a block for each of our own."""
+    for layer in range(config.stored_layers):
+        for ours, module in modules.items():
+            yield from torch_module(f"{theirs}.{layer}.{module}", LAYERS + ours, layer)
 
 
 def tf1(config: ModelConfig) -> Iterator[Tensor]:

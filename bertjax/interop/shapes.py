@@ -7,27 +7,22 @@ Shapes = dict[str, Shape]  # By flat name, such as "pooler/kernel".
 
 LAYERS = "encoder/layers/"  # Under it, each array has the layer as its first axis.
 WORD_TABLE = "encoder/embeddings/word"
+RELATIVE_TABLE = "encoder/relative/table"
 BY_VOCABULARY = (WORD_TABLE, "masked_lm/bias")  # These have a row for each piece.
 
 
 def encoder(config: ModelConfig) -> Shapes:
-    hidden = config.hidden_size
-    shapes: Shapes = {WORD_TABLE: (config.vocab_size, hidden)}
-    if not config.rotary:
-        shapes["encoder/embeddings/position"] = (config.max_position_embeddings, hidden)
-    if config.type_vocab_size:
-        shapes["encoder/embeddings/token_type"] = (config.type_vocab_size, hidden)
-    shapes |= norm("encoder/embeddings/norm", hidden, config.use_bias)
+    shapes = _embeddings(config) | _relative(config)
     for name, shape in _layer(config).items():
-        shapes[LAYERS + name] = (config.num_hidden_layers, *shape)
+        shapes[LAYERS + name] = (config.stored_layers, *shape)
     return shapes
 
 
 def pretraining_heads(config: ModelConfig) -> Shapes:
     hidden = config.hidden_size
     return {
-        **dense("transform/dense", hidden, hidden, config.use_bias),
-        **norm("transform/norm", hidden, config.use_bias),
+        **dense("transform/dense", hidden, config.embedding_width, config.use_bias),
+        **norm("transform/norm", config.embedding_width, config.use_bias),
         "masked_lm/bias": (config.vocab_size,),
         **dense("pooler", hidden, hidden),
         **dense("next_sentence", hidden, 2),
@@ -56,6 +51,28 @@ def norm(name: str, width: int, use_bias: bool = True) -> Shapes:
     if use_bias:
         shapes[f"{name}/bias"] = (width,)
     return shapes
+
+
+def _embeddings(config: ModelConfig) -> Shapes:
+    width = config.embedding_width
+    shapes: Shapes = {WORD_TABLE: (config.vocab_size, width)}
+    if config.position_rows:
+        shapes["encoder/embeddings/position"] = (config.position_rows, width)
+    if config.type_vocab_size:
+        shapes["encoder/embeddings/token_type"] = (config.type_vocab_size, width)
+    shapes |= norm("encoder/embeddings/norm", width, config.use_bias)
+    if config.embedding_size:
+        shapes |= dense("encoder/embeddings/projection", width, config.hidden_size, config.use_bias)
+    return shapes
+
+
+def _relative(config: ModelConfig) -> Shapes:
+    if config.relative_attention == "scalar":
+        return {RELATIVE_TABLE: (config.relative_buckets, config.num_attention_heads)}
+    if config.relative_attention == "disentangled":
+        table: Shapes = {RELATIVE_TABLE: (config.relative_buckets, config.hidden_size)}
+        return table | norm("encoder/relative/norm", config.hidden_size, config.use_bias)
+    return {}
 
 
 def _layer(config: ModelConfig) -> Shapes:

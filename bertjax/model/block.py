@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bertjax.model import attention, dropout
+from bertjax.model import attention, dropout, relative
 from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.layers import ACTIVATE, Batch, Norm, costly, dense, gather
@@ -31,6 +31,7 @@ class Context(NamedTuple):
     batch: Batch
     dropout_keys: jax.Array | None = None  # [rows], for this layer. `None` turns dropout off.
     positions: jax.Array | None = None  # [rows, n]: compute the output only at these indices. `None` means at all.
+    relative_table: jax.Array | None = None  # For a model with relative attention.
 
 
 class Block(nn.Module):
@@ -64,7 +65,8 @@ class Block(nn.Module):
 
     def self_attention(self, inputs: jax.Array, context: Context) -> jax.Array:
         query, key, value = self.project(inputs, context)
-        heads = attention.attend(query, key, value, self._pattern(context), self.execution.attention)
+        bias = self.position_bias(query, key, context)
+        heads = attention.attend(query, key, value, self._pattern(context), self.execution.attention, bias)
         joined = heads.reshape(len(heads), -1, self.config.hidden_size)
         return self.attention_output(joined)
 
@@ -84,6 +86,8 @@ class Block(nn.Module):
         update = constrain(update, "batch")
         rate = self.config.hidden_dropout_prob
         dropout_keys = dropout.site(context.dropout_keys, site)
+        if site == _AFTER_ATTENTION and not self.config.attention_output_dropout:
+            dropout_keys = None
         if self.config.pre_norm:
             summed = costly(residual + dropout.apply(update, rate, dropout_keys, context.positions))
             return Hidden(residual=summed, normed=norm(summed))
@@ -104,7 +108,15 @@ class Block(nn.Module):
             position_ids = context.batch["position_ids"]
             query = attention.rotate(query, gather(position_ids, context.positions), theta)
             key = attention.rotate(key, position_ids, theta)
+        if config.relative_attention == "disentangled":
+            query = relative.scale_query(query)
         return query, key, value
+
+    def position_bias(self, query: jax.Array, key: jax.Array, context: Context) -> jax.Array | None:
+        """What relative positions add to the scores. BERT has none."""
+        if context.relative_table is None:
+            return None
+        return relative.bias(self.config, context.relative_table, query, key, context.positions, self.query, self.key)
 
     def _split_heads(self, projected: jax.Array) -> jax.Array:
         shape = (len(projected), -1, self.config.num_attention_heads, self.config.head_size)

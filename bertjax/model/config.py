@@ -7,7 +7,11 @@ from bertjax.errors import UserError
 
 # "gelu" is the tanh form, as in the original's bert_config.json. Hugging Face's "gelu" is our "gelu_erf".
 ACTIVATIONS = ("gelu", "gelu_erf", "relu", "silu", "tanh", "linear")
+RELATIVE_ATTENTIONS = ("none", "scalar", "disentangled")  # See `relative.py`.
 VOCABULARY_MULTIPLE = 128
+
+_CHOICES = {"hidden_act": ACTIVATIONS, "pooler_act": ACTIVATIONS, "relative_attention": RELATIVE_ATTENTIONS}
+_MAY_BE_ZERO = ("type_vocab_size", "local_window", "embedding_size", "position_offset")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +41,16 @@ class ModelConfig:
     local_window: int = 0  # Local layers see this many tokens, half on each side. 0 makes every layer global.
     global_every: int = 3  # With a local window, layers 0, n, 2n, ... stay global.
 
+    embedding_size: int = 0  # The tables' own width, from which a dense layer leads to `hidden_size`. 0 for neither.
+    shared_layers: bool = False  # One block's parameters serve at every depth.
+    absolute_positions: bool = True  # False leaves out the learned table, as `rotary` does.
+    position_offset: int = 0  # Rows of that table before the first token's, on top of `max_position_embeddings`.
+    relative_attention: str = "none"
+    relative_buckets: int = 32  # For both directions together.
+    relative_distance: int = 128  # Keys this far away or more share the last bucket of their direction.
+    attention_output_dropout: bool = True  # Whether `hidden_dropout_prob` applies after attention too.
+    pooler_act: str = "tanh"  # Of the dense layer between an example's vector and its classifier.
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type in (int, float):
@@ -48,12 +62,40 @@ class ModelConfig:
                 f"model.hidden_size={self.hidden_size} does not split into model.num_attention_heads="
                 f"{self.num_attention_heads} heads of {needed} size."
             )
-        if self.hidden_act not in ACTIVATIONS:
-            raise UserError(f"model.hidden_act={self.hidden_act!r} is not one of {', '.join(ACTIVATIONS)}.")
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise UserError(f"model.{name}={getattr(self, name)!r} is not one of {', '.join(choices)}.")
+        exact_distances = self.relative_buckets // 4
+        if self.relative_buckets % 4 or not 2 <= exact_distances < self.relative_distance - 1:
+            raise UserError(
+                f"model.relative_buckets={self.relative_buckets} must be a multiple of 4 from 8 up, and "
+                f"model.relative_distance={self.relative_distance} at least 2 more than a quarter of it."
+            )
 
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+    @property
+    def position_rows(self) -> int:
+        """Of the learned table, or 0 if there is none."""
+        if self.rotary or not self.absolute_positions:
+            return 0
+        return self.position_offset + self.max_position_embeddings
+
+    @property
+    def stored_layers(self) -> int:
+        """How many blocks have parameters of their own."""
+        return 1 if self.shared_layers else self.num_hidden_layers
+
+    @property
+    def has_attention_bias(self) -> bool:
+        """Whether anything is added to attention's scores, which no kernel can do."""
+        return self.relative_attention != "none"
 
     @property
     def padded_vocab_size(self) -> int:
@@ -86,14 +128,19 @@ class ModelConfig:
         # Multiply-adds of the forward pass. Each is two FLOPs, and the backward pass does twice as many.
         dense = layers * layer_weights * tokens
         attention = 2 * hidden * attended_pairs
-        masked_lm_head = predictions * hidden * (hidden + self.vocab_size)
+        if self.embedding_size:
+            dense += self.embedding_size * hidden * tokens
+        if self.relative_attention == "disentangled":
+            # Each query and each key meets every bucket. Projecting the buckets, once for a whole batch, is left out.
+            attention += layers * 2 * hidden * self.relative_buckets * tokens
+        masked_lm_head = predictions * self.embedding_width * (hidden + self.vocab_size)
         return 6 * (dense + attention + masked_lm_head)
 
 
 def _check_number(name: str, value: Any, kind: Any) -> None:
     """`kind` is `int` or `float`. An int will do for a float."""
     is_probability = name.endswith("_prob")
-    may_be_zero = is_probability or name in ("type_vocab_size", "local_window")
+    may_be_zero = is_probability or name in _MAY_BE_ZERO
     is_number = isinstance(value, int | kind)
     if not (is_number and (value > 0 or (may_be_zero and value == 0))):
         raise UserError(f"model.{name}={value!r} must be a positive {kind.__name__}.")

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
-from bertjax.model.layers import ACTIVATE, UNSET, Batch, Norm, dense
+from bertjax.model.layers import ACTIVATE, Batch, Norm, dense
 
 
 class Transform(nn.Module):
-    """Dense, activation, norm: what precedes the vocabulary projection."""
+    """Dense, activation, norm: what precedes the vocabulary projection, at the width of the word embeddings."""
 
     config: ModelConfig
     execution: Execution
@@ -21,9 +21,9 @@ class Transform(nn.Module):
     @nn.compact
     def __call__(self, hidden: jax.Array) -> jax.Array:
         config, dtype = self.config, self.execution.dtype
-        hidden = dense(config, config.hidden_size, dtype, "dense")(hidden)
+        hidden = dense(config, config.embedding_width, dtype, "dense")(hidden)
         hidden = ACTIVATE[config.hidden_act](hidden)
-        return Norm(config, dtype, name="norm")(hidden)
+        return Norm(config, dtype, config.embedding_width, name="norm")(hidden)
 
 
 class VocabularyProjection(nn.Module):
@@ -34,7 +34,7 @@ class VocabularyProjection(nn.Module):
     @nn.compact
     def __call__(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
         size = self.config.padded_vocab_size
-        bias = self.param("bias", UNSET, (size,))
+        bias = self.param("bias", nn.initializers.zeros, (size,))
         tokens = hidden.reshape(-1, hidden.shape[-1])
         logits = _logits(tokens, table.astype(hidden.dtype)).reshape(*hidden.shape[:-1], size)
         is_real = jnp.arange(size) < self.config.vocab_size
@@ -65,7 +65,21 @@ _logits.defvjp(_logits_forward, _logits_backward)
 def pool(config: ModelConfig, execution: Execution, hidden: jax.Array) -> jax.Array:
     """The pooler on [CLS] vectors. Call it inside a compact module, which gains the parameters `pooler`."""
     pooler = dense(config, config.hidden_size, execution.dtype, "pooler", use_bias=True)
-    return jnp.tanh(pooler(hidden))
+    return ACTIVATE[config.pooler_act](pooler(hidden))
+
+
+class Discriminator(nn.Module):
+    """ELECTRA's head, the part `discriminator`: a float32 logit for each token, above 0 if it looks replaced."""
+
+    config: ModelConfig
+    execution: Execution = Execution()
+
+    @nn.compact
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        config = self.config
+        hidden = dense(config, config.hidden_size, self.execution.dtype, "dense", use_bias=True)(hidden)
+        hidden = ACTIVATE[config.hidden_act](hidden)
+        return dense(config, 1, "float32", "prediction", use_bias=True)(hidden)[..., 0]
 
 
 class PreTraining(nn.Module):

@@ -19,7 +19,6 @@ from bertjax.model.config import ModelConfig
 
 Batch = Mapping[str, jax.Array]
 
-# Modules only declare shapes. `parameters.initialize` draws the values.
 UNSET = nn.initializers.zeros
 
 SAVE_COSTLY = jax.checkpoint_policies.save_only_these_names("costly")
@@ -61,11 +60,18 @@ ACTIVATE: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+def random_normal(config: ModelConfig, scale: float = 1.0) -> nn.initializers.Initializer:
+    """The original's initial weights, for a module's `init`. A run draws the same kind with `parameters.initialize`."""
+    return nn.initializers.truncated_normal(scale * config.initializer_range)
+
+
 def dense(config: ModelConfig, width: int, dtype: str, name: str, use_bias: bool | None = None) -> nn.Dense:
     """A dense layer to `width` features, which has a bias if the config says so, unless `use_bias` decides."""
     if use_bias is None:
         use_bias = config.use_bias
-    return nn.Dense(width, use_bias=use_bias, dtype=dtype, kernel_init=UNSET, dot_general=_matmul, name=name)
+    joins_residual = config.pre_norm and name.endswith("output")  # Nothing else keeps its size level.
+    kernel_init = random_normal(config, (2 * config.num_hidden_layers) ** -0.5 if joins_residual else 1.0)
+    return nn.Dense(width, use_bias=use_bias, dtype=dtype, kernel_init=kernel_init, dot_general=_matmul, name=name)
 
 
 def _matmul(inputs: jax.Array, kernel: jax.Array, *_: Any, **options: Any) -> jax.Array:
@@ -81,11 +87,12 @@ class Norm(nn.Module):
 
     config: ModelConfig
     dtype: str
+    width: int | None = None  # If not the hidden size.
 
     def setup(self) -> None:
-        shape = (self.config.hidden_size,)
+        shape = (self.width or self.config.hidden_size,)
         self.scale = self.param("scale", nn.initializers.ones, shape)
-        self.bias = self.param("bias", UNSET, shape) if self.config.use_bias else jnp.zeros(shape)
+        self.bias = self.param("bias", nn.initializers.zeros, shape) if self.config.use_bias else jnp.zeros(shape)
 
     def __call__(self, values: jax.Array) -> jax.Array:
         return _normalize(values, self.scale, self.bias, self.config.layer_norm_eps, self.dtype)

@@ -1,8 +1,10 @@
 """Parameter trees, which are plain nested dicts.
 
-    encoder/embeddings/{word, position, token_type, norm}
+    encoder/embeddings/{word, position, token_type, norm, projection}
+    encoder/relative/{table, norm}
     encoder/layers/{query, key, value, attention_output, attention_norm, intermediate, gate, output, output_norm}
-    transform/{dense, norm}, masked_lm/bias, pooler, next_sentence, and a task's own heads
+    transform/{dense, norm}, masked_lm/bias, pooler, next_sentence, discriminator/{dense, prediction}
+    a task's own heads
 
 A dense layer has `kernel` [in, out] and `bias`; a norm has `scale` and `bias`. Under `layers`, each array has the
 layer as its first axis. In memory and in checkpoints the vocabulary is padded; in model files it is not.

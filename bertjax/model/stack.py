@@ -3,6 +3,7 @@
     for layer in range(num_hidden_layers):
         hidden = block(params[layer], hidden)
 
+With `shared_layers` there is one block's parameters, and every layer reads `params[0]`.
 `Execution.scan` compiles the loop's body once instead of unrolling it. `Execution.remat` stores only each layer's
 input for the backward pass, and computes the rest again.
 """
@@ -28,6 +29,7 @@ class Stack:
     params: Any  # A block's parameters, with the layer as each array's first axis, scanned or not.
     batch: Batch
     dropout_keys: jax.Array | None
+    relative_table: jax.Array | None = None
 
     def last_output(self, embedded: jax.Array, positions: jax.Array | None) -> jax.Array:
         """The last layer's output. With `positions`, that layer is computed only there."""
@@ -52,7 +54,8 @@ class Stack:
     ) -> Any:
         dropout_keys = dropout.site(self.dropout_keys, layer + 1)  # Site 0 is the embeddings'.
         block = Block(self.config, self.execution, window, parent=None)
-        return block.apply({"params": params}, hidden, Context(self.batch, dropout_keys, positions))
+        context = Context(self.batch, dropout_keys, positions, self.relative_table)
+        return block.apply({"params": params}, hidden, context)
 
     def _unroll(self, hidden: Hidden, first: int, positions: jax.Array | None) -> list[jax.Array]:
         """The output of each layer from `first` on. Without remat, the compiler chooses what to store."""
@@ -61,13 +64,19 @@ class Stack:
             run_layer = jax.checkpoint(run_layer, static_argnums=(2, 3))
 
         last = self.config.num_hidden_layers - 1
-        remaining = jax.tree.map(lambda leaf: leaf[first:], self.params)
         outputs = []
-        for layer, params in enumerate(_unstack(remaining), first):
+        for layer, params in enumerate(self._params_from(first), first):
             wanted = positions if layer == last else None
             hidden = run_layer(hidden, params, layer, self.config.window(layer), wanted)
             outputs.append(hidden.normed)
         return outputs
+
+    def _params_from(self, first: int) -> list[Any]:
+        """One tree for each layer from `first` on."""
+        if self.config.shared_layers:
+            (shared,) = _unstack(self.params)
+            return [shared for _ in range(first, self.config.num_hidden_layers)]
+        return _unstack(jax.tree.map(lambda leaf: leaf[first:], self.params))
 
     @property
     def _period(self) -> int:
@@ -88,8 +97,10 @@ class Stack:
         period = self._period
 
         def run_in_period(hidden: Hidden, period_params: Any, first: jax.Array, offset: int) -> Hidden:
-            # Indexed inside the checkpoint, or the scan would store a second copy of the weights.
-            params = jax.tree.map(lambda leaf: leaf[offset], period_params)
+            if self.config.shared_layers:
+                (params,) = _unstack(self.params)
+            else:  # Indexed inside the checkpoint, or the scan would store a second copy of the weights.
+                params = jax.tree.map(lambda leaf: leaf[offset], period_params)
             return self._run_layer(hidden, params, first + offset, self.config.window(offset), None)
 
         # Even without remat it needs a checkpoint, or the scan would store every intermediate value.
@@ -103,7 +114,9 @@ class Stack:
                 hidden = checkpointed(hidden, period_params, first, offset)
             return self._to_carry(hidden), None
 
-        by_period = jax.tree.map(lambda leaf: leaf[:layers].reshape(-1, period, *leaf.shape[1:]), self.params)
+        by_period = None
+        if not self.config.shared_layers:
+            by_period = jax.tree.map(lambda leaf: leaf[:layers].reshape(-1, period, *leaf.shape[1:]), self.params)
         firsts = jnp.arange(0, layers, period)
         carry, _ = jax.lax.scan(run_period, self._to_carry(hidden), (by_period, firsts))
         return self._from_carry(carry)

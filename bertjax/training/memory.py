@@ -92,7 +92,7 @@ def _row_bytes(one: Pass, batch: BatchShape, execution: Execution, model_shards:
     residuals = hidden * (3 * _FLOAT32 + size if model.pre_norm else 3 * size)
     saved = size * (4 * hidden / model_shards + inner) + residuals
     probabilities = model.num_attention_heads / model_shards * min(batch.length, _QUERY_BLOCK) * (_FLOAT32 + size)
-    temporary = size * (4 * hidden + 2 * inner) + probabilities
+    temporary = size * (4 * hidden + 2 * inner) + probabilities + _bias_bytes(model, batch.length) / model_shards
 
     if not one.backward:
         kept = 0.0
@@ -105,6 +105,16 @@ def _row_bytes(one: Pass, batch: BatchShape, execution: Execution, model_shards:
     predictions = batch.predictions if one.scores_vocabulary else 0
     logits = predictions * model.padded_vocab_size / model_shards * (_FLOAT32 + size)
     return batch.length * model.num_hidden_layers * kept + max(batch.length * temporary, logits)
+
+
+def _bias_bytes(model: ModelConfig, length: int) -> float:
+    """What relative attention holds for one token while a layer runs. Counted from the arrays, and not fitted."""
+    if not model.has_attention_bias:
+        return 0
+    for_each_head = length  # The bias, or its gradient.
+    if model.relative_attention == "disentangled":  # Its second term, and the token's two products with each bucket.
+        for_each_head += length + 2 * model.relative_buckets
+    return model.num_attention_heads * for_each_head * _FLOAT32
 
 
 def _working_size(execution: Execution) -> int:

@@ -81,7 +81,7 @@ def test_tensors_that_do_not_fit_are_listed(folder, change, message):
     [
         ({"num_hidden_layers": 4}, r"Missing \(32\): bert.encoder.layer.2"),
         ({"num_hidden_layers": 1}, r"Extra \(16\): bert.encoder.layer.1"),
-        ({"model_type": "roberta"}, "'roberta' model.*transformers"),
+        ({"model_type": "longformer"}, "'longformer' model.*transformers"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_act": "mish"}, "mish"),
         ({"hidden_size": "16"}, "hidden_size"),

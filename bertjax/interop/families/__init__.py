@@ -3,17 +3,31 @@
 from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle
 from bertjax.interop.config_fields import Fields
+from bertjax.interop.families.albert import Albert
 from bertjax.interop.families.base import Family
 from bertjax.interop.families.bert import Bert
+from bertjax.interop.families.deberta import Deberta
+from bertjax.interop.families.distilbert import DistilBert
+from bertjax.interop.families.electra import Electra
 from bertjax.interop.families.modernbert import ModernBert
+from bertjax.interop.families.mpnet import MPNet
 from bertjax.interop.families.native import Native
+from bertjax.interop.families.roberta import Roberta
 from bertjax.interop.families.transformers_family import TransformersFamily
+from bertjax.interop.families.xlm_roberta import XLMRoberta
 from bertjax.model.config import ModelConfig
 
 # By `model_type`. A new model takes the first that can express it, so the order matters.
 FAMILIES: dict[str, TransformersFamily] = {
     "bert": Bert(),
     "modernbert": ModernBert(),
+    "roberta": Roberta(),
+    "xlm-roberta": XLMRoberta(),
+    "distilbert": DistilBert(),
+    "albert": Albert(),
+    "electra": Electra(),
+    "deberta-v2": Deberta(),
+    "mpnet": MPNet(),
 }
 NATIVE = Native()  # For a model that none of them can express.
 
@@ -25,10 +39,9 @@ def of_config(fields: Fields, source: object) -> Family:
         return NATIVE
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
-    *others, last = map(repr, FAMILIES)
     raise UserError(
-        f"{source} is a {model_type!r} model, and bertjax loads only {', '.join(others)} and {last}. "
-        "Run it with transformers, or choose a BERT such as google-bert/bert-base-uncased."
+        f"{source} is a {model_type!r} model, a family that bertjax lacks. Run it with transformers, or choose a model "
+        f"whose config.json has one of these as its model_type: {', '.join(FAMILIES)}."
     )
 
 
@@ -42,16 +55,11 @@ def for_export(bundle: Bundle) -> Family:
 
 def architecture_problem(config: ModelConfig) -> str | None:
     """Why no transformers class can express this encoder, or None if one can."""
-    clauses: list[str] = []
-    for family in FAMILIES.values():
-        changes = ", ".join(family.changes_needed(config))
-        if not changes:
-            return None
-        if clauses:
-            clauses.append(f"its {family.title} {changes}")
-        else:
-            clauses.append(f"transformers' {family.title} would need {changes}")
-    return ", and ".join(clauses)
+    nearest = min(FAMILIES.values(), key=lambda family: len(family.changes_needed(config)))
+    changes = nearest.changes_needed(config)
+    if not changes:
+        return None
+    return f"the nearest family, {nearest.title}, would need {', '.join(changes)}"
 
 
 def model_problem(bundle: Bundle) -> str | None:

@@ -39,6 +39,10 @@ class Family(abc.ABC):
     def is_our_name(self, name: str) -> bool:
         """Whether a stored tensor that `tensors` does not list is one of our parameters, under our name for it."""
 
+    def is_leftover(self, name: str, fields: Fields) -> bool:
+        """Whether a stored tensor is one that files often keep, though the model that they describe never reads it."""
+        return False
+
     def standard_name(self, name: str) -> str:
         """What `tensors` calls a stored tensor that has other spellings too."""
         return name

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from bertjax.interop import config_fields
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.interop.config_fields import BERT_FIELDS, Fields, Settings
-from bertjax.interop.families.transformers_family import TransformersFamily, our_activation, require, their_activation
-from bertjax.interop.names import BERT_LAYER, EMBEDDING_TABLES, Tensor, torch_module
-from bertjax.interop.shapes import LAYERS
+from bertjax.interop.families.transformers_family import (
+    WITHOUT_EFFECT,
+    TransformersFamily,
+    read_activation,
+    require,
+    their_activation,
+)
+from bertjax.interop.names import Tensor, torch_embeddings, torch_layers, torch_module
 from bertjax.model.config import ModelConfig
-
-_WITHOUT_EFFECT = ("rope_theta", "local_rope_theta", "global_every")  # It has no rotary positions and no local layers.
 
 
 class Bert(TransformersFamily):
@@ -19,7 +22,8 @@ class Bert(TransformersFamily):
     class_stem = "Bert"
 
     fixed = {"pre_norm": False, "rotary": False, "gated": False, "use_bias": True, "local_window": 0}
-    free = (*BERT_FIELDS, "causal", *_WITHOUT_EFFECT)
+    free = (*BERT_FIELDS, "causal", *WITHOUT_EFFECT)
+    above_zero = ("type_vocab_size",)
 
     encoder_prefix = "bert."
     bare_starts = ("embeddings.", "encoder.", "pooler.")
@@ -28,16 +32,10 @@ class Bert(TransformersFamily):
         "cls.predictions.decoder.bias": "cls.predictions.bias",
     }
 
-    def changes_needed(self, config: ModelConfig) -> list[str]:
-        changes = super().changes_needed(config)
-        if not config.type_vocab_size:
-            changes.append("model.type_vocab_size above 0")
-        return changes
-
     def read_settings(self, fields: Fields, source: object) -> Settings:
         require(fields, source, position_embedding_type="absolute", add_cross_attention=False)
         settings = config_fields.settings_in(fields, BERT_FIELDS)
-        settings["hidden_act"] = our_activation(fields.get("hidden_act", "gelu"))
+        settings["hidden_act"] = read_activation(fields, source)
         settings["causal"] = bool(fields.get("is_decoder"))
         return settings
 
@@ -57,12 +55,8 @@ class Bert(TransformersFamily):
         return super().pretraining_class(bundle)
 
     def tensors(self, config: ModelConfig, task: SavedTask | None) -> Iterator[Tensor]:
-        for table in EMBEDDING_TABLES:
-            yield Tensor(f"bert.embeddings.{table}_embeddings.weight", (f"encoder/embeddings/{table}",))
-        yield from torch_module("bert.embeddings.LayerNorm", "encoder/embeddings/norm")
-        for layer in range(config.num_hidden_layers):
-            for ours, theirs in BERT_LAYER.items():
-                yield from torch_module(f"bert.encoder.layer.{layer}.{theirs}", LAYERS + ours, layer)
+        yield from torch_embeddings("bert.embeddings", config)
+        yield from torch_layers("bert.encoder.layer", config)
         yield from torch_module("bert.pooler.dense", "pooler")
         yield from torch_module("cls.predictions.transform.dense", "transform/dense")
         yield from torch_module("cls.predictions.transform.LayerNorm", "transform/norm")

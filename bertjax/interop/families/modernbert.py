@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from bertjax.interop import config_fields, task_classes
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.interop.config_fields import SIZES, Fields, Settings
-from bertjax.interop.families.transformers_family import TransformersFamily, our_activation, require, their_activation
+from bertjax.interop.families.transformers_family import (
+    TransformersFamily,
+    read_activation,
+    require,
+    their_activation,
+    write_first_and_last_ids,
+)
 from bertjax.interop.names import Tensor, torch_module
 from bertjax.interop.shapes import LAYERS, WORD_TABLE
 from bertjax.model.config import ModelConfig
@@ -53,15 +59,18 @@ class ModernBert(TransformersFamily):
     tied = {"decoder.weight": "model.embeddings.tok_embeddings.weight"}
 
     def read_settings(self, fields: Fields, source: object) -> Settings:
-        activation = fields.get("hidden_activation", "gelu")
+        activation = read_activation(fields, source, "hidden_activation")
+        if read_activation(fields, source, "classifier_activation") != activation:
+            in_head = {"classifier_activation": fields.get("classifier_activation", "gelu")}
+            require(in_head, source, classifier_activation=fields.get("hidden_activation", "gelu"))
         require(fields, source, attention_bias=False, mlp_bias=False, norm_bias=False, classifier_bias=False)
-        require(fields, source, decoder_bias=True, rope_scaling=None, classifier_activation=activation)
+        require(fields, source, decoder_bias=True, rope_scaling=None)
         sizes = _DEFAULT_SIZES | config_fields.settings_in(fields, SIZES)
         return {
             **sizes,
             **_read_local_layers(fields, sizes["num_hidden_layers"], source),
             **_read_rotary_bases(fields, source),
-            "hidden_act": our_activation(activation),
+            "hidden_act": activation,
             "layer_norm_eps": fields.get("norm_eps", 1e-5),
             "hidden_dropout_prob": fields.get("embedding_dropout", 0.0),
             "attention_probs_dropout_prob": fields.get("attention_dropout", 0.0),
@@ -71,7 +80,8 @@ class ModernBert(TransformersFamily):
         config = bundle.config
         activation = their_activation(config.hidden_act)
         has_local_layers = any(config.window(layer) for layer in range(config.num_hidden_layers))
-        pools_by_mean = bundle.task is not None and bundle.task.settings.get("pooling") == "mean"
+        # Without a task, the released models name the mean for a later classifier. `finetune` chooses it too.
+        pools_by_mean = bundle.task is None or bundle.task.settings.get("pooling") == "mean"
         return {
             **config_fields.fields_of(config, SIZES),
             "hidden_activation": activation,
@@ -121,7 +131,10 @@ def _read_local_layers(fields: Fields, layers: int, source: object) -> Settings:
         regular = [_LOCAL if layer % global_every else _GLOBAL for layer in range(layers)]
         require(fields, source, layer_types=regular)
     if global_every > 1:
-        return {"global_every": global_every, "local_window": fields.get("local_attention", _DEFAULT_WINDOW)}
+        window = fields.get("local_attention", _DEFAULT_WINDOW)
+        if fields.get("sliding_window"):  # The distance to each side.
+            window = 2 * fields["sliding_window"]
+        return {"global_every": global_every, "local_window": window}
     return {}
 
 
@@ -135,7 +148,5 @@ def _read_rotary_bases(fields: Fields, source: object) -> Settings:
 
 
 def _write_special_ids(template: Template) -> Fields:
-    """transformers' defaults for these are ids of the released vocabulary."""
-    first = template.before[0]
-    last = template.after[-1] if template.after else None
-    return {"cls_token_id": first, "bos_token_id": first, "sep_token_id": last, "eos_token_id": last}
+    ids = write_first_and_last_ids(template)
+    return ids | {"cls_token_id": ids["bos_token_id"], "sep_token_id": ids["eos_token_id"]}

@@ -12,7 +12,8 @@ from bertjax.interop.config_fields import Fields, Settings
 from bertjax.interop.families.base import Family
 from bertjax.interop.shapes import Shapes
 from bertjax.interop.task_classes import TASK_CLASSES
-from bertjax.model.config import ModelConfig
+from bertjax.model.config import ACTIVATIONS, ModelConfig
+from bertjax.text.tokenizer import Template
 
 # Our "gelu" is the tanh form, and transformers' is the exact one. A name that is not listed is the same in both.
 _THEIR_ACTIVATIONS = {"gelu": "gelu_pytorch_tanh", "gelu_erf": "gelu"}
@@ -26,6 +27,8 @@ _OUR_ACTIVATIONS = {
     "gelu_accurate": "gelu",
     "swish": "silu",
 }
+# These change nothing in a family that has no rotary positions and no local layers.
+WITHOUT_EFFECT = ("rope_theta", "local_rope_theta", "global_every")
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ class TransformersFamily(Family):
     # a field that is added for one family needs no edit to the others.
     fixed: Settings  # These must have the given values.
     free: tuple[str, ...]  # These may have any.
+    above_zero: tuple[str, ...] = ()  # Those of `free` that may not be 0.
 
     # The parts that its models may have. One that `tensors` does not list keeps our names, which transformers ignores.
     parts = frozenset({"encoder", "transform", "masked_lm", "pooler", "next_sentence", "classifier", "span"})
@@ -86,7 +90,8 @@ class TransformersFamily(Family):
         for field in dataclasses.fields(config):
             if field.name not in self.free:
                 wanted.setdefault(field.name, field.default)
-        return [f"model.{name}={value}" for name, value in wanted.items() if getattr(config, name) != value]
+        changes = [f"model.{name}={value}" for name, value in wanted.items() if getattr(config, name) != value]
+        return changes + [f"model.{name} above 0" for name in self.above_zero if not getattr(config, name)]
 
     def head_problem(self, bundle: Bundle) -> str | None:
         """Why none of its classes has a model's heads, or None if one does."""
@@ -119,6 +124,7 @@ class TransformersFamily(Family):
 
     def read_config(self, fields: Fields, source: object) -> ModelConfig:
         settings = self.fixed | self.read_settings(fields, source)
+        require(fields, source, quantization_config=None, pruned_heads={}, is_causal=settings.get("causal", False))
         return config_fields.model_config(settings, fields, source)
 
     def read_task(self, fields: Fields, source: object) -> SavedTask | None:
@@ -166,12 +172,28 @@ class TransformersFamily(Family):
         return self.encoder_prefix + name if name.startswith(self.bare_starts) else name
 
 
-def our_activation(name: str) -> str:
-    return _OUR_ACTIVATIONS.get(name, name)
+def read_activation(fields: Fields, source: object, key: str = "hidden_act", default: str = "gelu") -> str:
+    """Our name for the activation under `key`."""
+    theirs = fields.get(key, default)
+    ours = _OUR_ACTIVATIONS.get(theirs, theirs) if isinstance(theirs, str) else None
+    if ours is None or ours not in ACTIVATIONS:
+        raise UserError(f"{source} has {key}={theirs!r}, an activation that bertjax lacks. Run it with transformers.")
+    return ours
+
+
+def require_exact_gelu(fields: Fields, source: object) -> None:
+    """For a family whose masked-LM head has that activation whatever the config says. Ours has the encoder's."""
+    if read_activation(fields, source) != "gelu_erf":
+        require(fields, source, hidden_act="gelu")
 
 
 def their_activation(name: str) -> str:
     return _THEIR_ACTIVATIONS.get(name, name)
+
+
+def write_first_and_last_ids(template: Template) -> Fields:
+    """transformers' defaults for these are ids of the released vocabulary."""
+    return {"bos_token_id": template.before[0], "eos_token_id": template.after[-1] if template.after else None}
 
 
 def require(fields: Fields, source: object, **supported: Any) -> None:

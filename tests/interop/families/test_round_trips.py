@@ -75,6 +75,11 @@ def test_a_task_that_transformers_lacks_loads_back_with_whatever_head_it_has(mak
             "local_window": st.integers(0, 8),
             "global_every": st.integers(1, 4),
             "rope_theta": st.floats(1, 1e6),
+            **dict.fromkeys(("shared_layers", "absolute_positions", "attention_output_dropout"), st.booleans()),
+            "embedding_size": st.sampled_from([0, 8, 16]),
+            "position_offset": st.integers(0, 3),
+            "relative_attention": st.sampled_from(["none", "scalar", "disentangled"]),
+            "pooler_act": st.sampled_from(["tanh", "relu", "gelu_erf"]),
         },
     ),
 )

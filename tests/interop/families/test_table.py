@@ -55,12 +55,13 @@ def test_a_family_that_no_longer_fits_is_left(make):
 def test_a_field_that_a_family_does_not_know_must_keep_its_default(make):
     @dataclasses.dataclass(frozen=True)
     class LaterConfig(ModelConfig):
-        shared_layers: bool = False
+        experts: int = 1
 
     assert huggingface.architecture_problem(LaterConfig()) is None
-    shared = LaterConfig(shared_layers=True)
-    assert huggingface.architecture_problem(shared).count("model.shared_layers=False") == len(families.FAMILIES)
-    assert "only the paper's encoder" in tf1.problem(dataclasses.replace(make(), config=shared))
+    later = LaterConfig(experts=8)
+    assert all("model.experts=1" in family.changes_needed(later) for family in families.FAMILIES.values())
+    assert huggingface.architecture_problem(later) == "the nearest family, BERT, would need model.experts=1"
+    assert "only the paper's encoder" in tf1.problem(dataclasses.replace(make(), config=later))
 
 
 def test_the_table_lists_each_family_under_its_model_type():
