@@ -1,6 +1,12 @@
-"""Joins the other hosts of a run, if there are any, and turns the loss of one into the exit code for a retry."""
+"""Joins the other hosts of a run, if there are any, and turns the loss of one into the exit code for a retry.
+
+JAX's runtime ends a process that has lost its peers, with no exception to catch. So on several hosts the work runs in
+a child process, and its parent, the supervisor, chooses the exit code.
+"""
 
 import argparse
+import glob
+import importlib.util
 import logging
 import os
 import re
@@ -8,20 +14,28 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError
 from bertjax.system import cli, hosts
 
 # The runtime ends a process that has lost its peers with exit code 1 or an abort, so a deliberate failure needs a
-# code of its own between the trainer and its supervisor.
+# code of its own between the child and its supervisor.
 _FAILED_ON_PURPOSE = 70
 _LOST_PEER = re.compile(
     "gloo|nccl|barrier|coordination|heartbeat|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|CANCELLED|halted", re.IGNORECASE
 )
+_LOOPBACK = ("localhost:", "127.", "[::1]:")
+
+Environment = Mapping[str, str]
+Settings = dict[str, Any]  # Arguments for `jax.distributed.initialize`.
 
 log = logging.getLogger(__name__)
+
+
+class NeverJoined(Retry):
+    """The hosts did not all reach the coordinator in time."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,61 +46,223 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--peer-timeout", type=int, default=100, metavar="SECONDS", help="silence after which a host counts as lost"
     )
+    group.add_argument(
+        "--join-timeout", type=int, default=300, metavar="SECONDS", help="how long to wait for all hosts to start"
+    )
 
 
 def run(flags: argparse.Namespace, work: Callable[[], Any]) -> None:
     """Calls `work` on this host. Nothing may have touched a JAX device before."""
     previous = signal.signal(signal.SIGTERM, _stop_now)
     try:
+        require_libtpu()
         settings = _settings(flags, os.environ)
         if settings is None:
             work()
         else:
-            _supervise(lambda: _join_and_work(settings, work))
+            _supervise(settings, work)
     finally:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _settings(flags: argparse.Namespace, environment: Any) -> dict[str, Any] | None:
-    """The arguments for `jax.distributed.initialize`, or None on a lone host."""
-    settings: dict[str, Any] = {"heartbeat_timeout_seconds": flags.peer_timeout}
-    by_hand = (flags.coordinator, flags.num_processes, flags.process_id)
-    if by_hand != (None, None, None):
-        if None in by_hand or not 0 <= flags.process_id < flags.num_processes or ":" not in flags.coordinator:
-            raise UserError("Give all of --coordinator HOST:PORT, --num-processes N and --process-id from 0 to N-1.")
-        if flags.coordinator.startswith(("localhost:", "127.", "[::1]:")):  # JAX would listen on every interface.
-            settings["coordinator_bind_address"] = flags.coordinator
-        names = ("coordinator_address", "num_processes", "process_id")
-        return settings | dict(zip(names, by_hand, strict=True)) | {"cluster_detection_method": "deactivate"}
-    under_srun = "SLURM_STEP_NODELIST" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1
-    if under_srun or int(environment.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
-        return settings
-    if environment.get("JAX_PLATFORMS", "").startswith(("cpu", "cuda")) or not has_tpu():
-        return None
-    # GKE and notebooks list the workers here. On a TPU VM it is unset, and JAX asks the metadata server.
-    alone = "," not in environment.get("TPU_WORKER_HOSTNAMES", ",") and "MEGASCALE_NUM_SLICES" not in environment
-    return None if alone else settings
-
-
 def has_tpu() -> bool:
+    return tpu_chips() > 0
+
+
+def tpu_chips() -> int:
+    """Those on this host's PCI bus, whether or not JAX can use them."""
     from jax._src import hardware_utils
 
-    return hardware_utils.num_available_tpu_chips_and_device_id()[0] > 0
+    chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    return chips
+
+
+def has_nvidia_gpu() -> bool:
+    from jax._src import hardware_utils
+
+    return hardware_utils.has_visible_nvidia_gpu()
+
+
+def require_libtpu() -> None:
+    """Refuses a TPU VM without the TPU's driver, where JAX would find neither the chips nor the other hosts."""
+    if not _uses_tpu(os.environ):
+        return
+    if importlib.util.find_spec("libtpu") is None and not os.path.isfile(os.environ.get("TPU_LIBRARY_PATH", "")):
+        raise UserError(
+            'This machine has a TPU, but libtpu is not installed. In the checkout, run `pip install ".[tpu]"`; '
+            "or set JAX_PLATFORMS=cpu to do without the TPU."
+        )
+
+
+def is_lost_peer(error: Exception) -> bool:
+    """Whether this is how the runtime reports that another host has gone."""
+    if isinstance(error, UserError):
+        return False
+    return isinstance(error, TimeoutError) or _LOST_PEER.search(str(error)) is not None
+
+
+def _settings(flags: argparse.Namespace, environment: Environment) -> Settings | None:
+    """None on a lone host."""
+    if flags.peer_timeout < 1 or flags.join_timeout < 1:
+        raise UserError("--peer-timeout and --join-timeout must be 1 second or more.")
+    timeouts = {"heartbeat_timeout_seconds": flags.peer_timeout, "initialization_timeout": flags.join_timeout}
+    if (flags.coordinator, flags.num_processes, flags.process_id) != (None, None, None):
+        return timeouts | _by_hand(flags)
+    # Before Slurm, as in JAX: inside a Slurm job, mpirun starts its own helpers with srun.
+    if int(environment.get("OMPI_COMM_WORLD_SIZE", 1)) > 1:
+        return timeouts | _under_mpirun(environment)
+    if "SLURM_STEP_NODELIST" in environment and int(environment.get("SLURM_NTASKS", 1)) > 1:
+        return timeouts | _under_srun(environment)
+    if _uses_tpu(environment) and not _is_lone_tpu_host(environment):
+        return timeouts
+    return None
+
+
+def _by_hand(flags: argparse.Namespace) -> Settings:
+    is_complete = None not in (flags.coordinator, flags.num_processes, flags.process_id)
+    if not (is_complete and 0 <= flags.process_id < flags.num_processes and ":" in flags.coordinator):
+        raise UserError("Give all of --coordinator HOST:PORT, --num-processes N and --process-id from 0 to N-1.")
+    settings = {
+        "coordinator_address": flags.coordinator,
+        "num_processes": flags.num_processes,
+        "process_id": flags.process_id,
+        "cluster_detection_method": "deactivate",
+    }
+    if flags.coordinator.startswith(_LOOPBACK):  # JAX would listen on every interface.
+        settings["coordinator_bind_address"] = flags.coordinator
+    return settings
+
+
+def _under_mpirun(environment: Environment) -> Settings:
+    task = int(environment.get("OMPI_COMM_WORLD_LOCAL_RANK", 0))
+    settings = _share_gpus(environment, task, tasks=int(environment.get("OMPI_COMM_WORLD_LOCAL_SIZE", 1)))
+    if "OMPI_MCA_orte_hnp_uri" in environment:  # Where Open MPI 4 names its first host. Version 5 has to be asked.
+        return settings
+    if importlib.util.find_spec("mpi4py") is None:
+        raise UserError("Under Open MPI 5, JAX finds the other hosts through mpi4py. Run `pip install mpi4py`.")
+    return settings | {"cluster_detection_method": "mpi4py"}
+
+
+def _under_srun(environment: Environment) -> Settings:
+    gpus_of_host = int(environment.get("SLURM_GPUS_ON_NODE", 0))
+    if "SLURM_GPUS_PER_TASK" in environment or _visible_gpus(environment) < gpus_of_host:
+        return _share_gpus(environment, task=0, tasks=1)  # Slurm shows each task only its own.
+
+    tasks_by_host: list[int] = []  # "2(x3),1" is 2, 2, 2, 1.
+    for tasks, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "")):
+        tasks_by_host += [int(tasks)] * int(repeats or 1)
+    host = int(environment.get("SLURM_NODEID", 0))
+    if host >= len(tasks_by_host):
+        return {}
+    return _share_gpus(environment, int(environment.get("SLURM_LOCALID", 0)), tasks_by_host[host])
+
+
+def _share_gpus(environment: Environment, task: int, tasks: int) -> Settings:
+    """Shares the GPUs in sight among a host's `tasks`. JAX would give each task one, and leave the others idle."""
+    if environment.get("JAX_LOCAL_DEVICE_IDS"):
+        return {}
+    if tasks == 1:
+        return {"local_device_ids": []}  # JAX then hides none.
+    gpus = _visible_gpus(environment)
+    if gpus == 1:  # The scheduler has hidden the others.
+        return {"local_device_ids": []}
+    share, idle = divmod(gpus, tasks)
+    if share == 0:
+        return {}
+    if idle and task == 0:
+        log.warning("%d GPUs do not split over this host's %d tasks, so %d stay idle.", gpus, tasks, idle)
+    return {"local_device_ids": list(range(task * share, (task + 1) * share))}
+
+
+def _visible_gpus(environment: Environment) -> int:
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return len(glob.glob("/dev/nvidia[0-9]*"))
+    return len([name for name in listed.split(",") if name])
+
+
+def _uses_tpu(environment: Environment) -> bool:
+    return not environment.get("JAX_PLATFORMS", "").startswith(("cpu", "cuda", "gpu")) and has_tpu()
+
+
+def _is_lone_tpu_host(environment: Environment) -> bool:
+    """GKE and notebooks list the hosts in variables, read here in JAX's order. A TPU VM has a metadata server."""
+    if "MEGASCALE_NUM_SLICES" in environment or environment.get("TPU_PROCESS_ADDRESSES_PATH"):
+        return False
+    listed = environment.get("TPU_PROCESS_ADDRESSES", environment.get("TPU_WORKER_HOSTNAMES"))
+    return listed is not None and "," not in listed
 
 
 def _stop_now(*_: object) -> NoReturn:
     raise Retry("Stopped by SIGTERM.")
 
 
-def _join_and_work(settings: dict[str, Any], work: Callable[[], Any]) -> None:
+def _supervise(settings: Settings, work: Callable[[], Any]) -> None:
+    """Runs `work` in a child process, passes signals on to it, and counts any end it did not choose as a retry."""
+    parent_gone, parent_alive = os.pipe()
+    joined_reader, joined_writer = os.pipe()
+    child = os.fork()
+    if child == 0:
+        os.close(parent_alive)
+        threading.Thread(target=_exit_when_closed, args=(parent_gone,), daemon=True).start()
+        _exit_after(lambda: _join_and_work(settings, work, on_joined=lambda: os.write(joined_writer, b"!")))
+
+    signalled = threading.Event()
+
+    def pass_on(*_: object) -> None:
+        signalled.set()
+        os.kill(child, signal.SIGTERM)
+
+    previous = {number: signal.signal(number, pass_on) for number in (signal.SIGTERM, signal.SIGINT)}
+    _, status = os.waitpid(child, 0)
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+    os.write(joined_writer, b".")  # So that the read below returns even if the child wrote nothing.
+    has_joined = os.read(joined_reader, 1) == b"!"
+    for end in (parent_gone, parent_alive, joined_reader, joined_writer):
+        os.close(end)
+
+    code = os.waitstatus_to_exitcode(status)
+    if code == 0:
+        return
+    if code == _FAILED_ON_PURPOSE:
+        sys.exit(EXIT_FAILED)
+    if not has_joined and not signalled.is_set():
+        raise NeverJoined(f"Not all hosts joined within --join-timeout, {settings['initialization_timeout']} seconds.")
+    if code == EXIT_RETRY:
+        sys.exit(EXIT_RETRY)
+    raise Retry(f"The trainer ended abruptly (code {code}), as it does when another host is lost.")
+
+
+def _exit_when_closed(pipe: int) -> NoReturn:
+    os.read(pipe, 1)
+    os._exit(EXIT_RETRY)
+
+
+def _exit_after(work: Callable[[], None]) -> NoReturn:
+    """The child's whole life."""
+    try:
+        code = cli.run(lambda _: work())
+    except BaseException:
+        traceback.print_exc()
+        code = EXIT_FAILED
+    sys.stderr.flush()
+    if code == EXIT_FAILED:
+        hosts.linger()
+        code = _FAILED_ON_PURPOSE
+    os._exit(code)  # JAX's exit hook would wait for the peers.
+
+
+def _join_and_work(settings: Settings, work: Callable[[], Any], on_joined: Callable[[], Any]) -> None:
     import jax
 
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
     try:
         jax.distributed.initialize(**settings)
+        on_joined()
         if jax.default_backend() == "cpu":  # CPU hosts hang in the collectives of a program loaded from the cache.
             jax.config.update("jax_enable_compilation_cache", False)
-        if hosts.index():
+        if hosts.index() > 0:
             logging.getLogger("bertjax").setLevel(logging.WARNING)
         try:
             work()
@@ -95,33 +271,8 @@ def _join_and_work(settings: dict[str, Any], work: Callable[[], Any]) -> None:
                 jax.distributed.shutdown()
             raise
         jax.distributed.shutdown()
-    except (UserError, Retry):
-        raise
     except Exception as error:
-        if isinstance(error, TimeoutError) or _LOST_PEER.search(str(error)):
-            raise Retry(f"Lost contact with another host ({str(error).splitlines()[0][:300]}).") from error
+        if is_lost_peer(error):
+            first_line, _, _ = str(error).partition("\n")
+            raise Retry(f"Lost contact with another host ({first_line[:300]}).") from error
         raise
-
-
-def _supervise(work: Callable[[], None]) -> None:
-    """Runs `work` in a child process, passes signals on to it, and counts any end it did not choose as a retry."""
-    parent_gone, parent_alive = os.pipe()
-    if (child := os.fork()) == 0:
-        os.close(parent_alive)
-        threading.Thread(target=lambda: os.read(parent_gone, 1) or os._exit(EXIT_RETRY), daemon=True).start()
-        try:
-            code = cli.run(lambda _: work())
-        except BaseException:
-            traceback.print_exc()
-            code = EXIT_FAILED
-        sys.stderr.flush()
-        if code == EXIT_FAILED:
-            hosts.linger()
-        os._exit(_FAILED_ON_PURPOSE if code == EXIT_FAILED else code)  # JAX's exit hook would wait for the peers.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: os.kill(child, signal.SIGTERM))
-    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if code in (_FAILED_ON_PURPOSE, EXIT_RETRY):
-        sys.exit(EXIT_RETRY if code == EXIT_RETRY else EXIT_FAILED)
-    if code:
-        raise Retry(f"The trainer ended abruptly (code {code}), as it does when another host is lost.")

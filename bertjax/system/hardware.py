@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 _GIB = 2**30
+_USABLE_SHARE_OF_RAM = 0.7  # The rest is for the input, the libraries and other programs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +22,11 @@ class Chip:
     bandwidth: float  # Bytes a second, to and from that memory.
 
 
-_V5E, _V5P, _V6E = (
-    Chip(197e12, 15.75 * _GIB, 819e9),
-    Chip(459e12, 95 * _GIB, 2765e9),
-    Chip(918e12, 31.25 * _GIB, 1638e9),
-)
+_V5E = Chip(197e12, 15.75 * _GIB, 819e9)
+_V5P = Chip(459e12, 95 * _GIB, 2765e9)
+_V6E = Chip(918e12, 31.25 * _GIB, 1638e9)
+
+# By `device_kind`. JAX has two names for some chips.
 CHIPS = {
     "TPU v2": Chip(23e12, 7.48 * _GIB, 358e9),
     "TPU v3": Chip(61.5e12, 15.48 * _GIB, 450e9),
@@ -50,9 +51,10 @@ def peak_flops(mesh: jax.sharding.Mesh, dtype: str) -> float:
     device = mesh.local_devices[0]
     if device.device_kind in CHIPS:
         return CHIPS[device.device_kind].flops * mesh.size
-    # A host's simulated CPU devices share its cores.
     rate = measured_flops(device, dtype)
-    return rate * (jax.process_count() if device.platform == "cpu" else mesh.size)
+    if device.platform == "cpu":  # A host's simulated CPU devices share its cores.
+        return rate * jax.process_count()
+    return rate * mesh.size
 
 
 @functools.cache
@@ -72,9 +74,8 @@ def measured_flops(device: Any, dtype: str) -> float:
 def memory(device: Any) -> float:
     """Bytes that this device may use. It is the same on every host of one kind, so they all plan alike."""
     if device.platform == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 0.7 / jax.local_device_count()
-    return (
-        CHIPS[device.device_kind].memory
-        if device.platform == "tpu" and device.device_kind in CHIPS
-        else device.memory_stats()["bytes_limit"]
-    )
+        ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return ram * _USABLE_SHARE_OF_RAM / jax.local_device_count()
+    if device.platform == "tpu" and device.device_kind in CHIPS:
+        return CHIPS[device.device_kind].memory
+    return device.memory_stats()["bytes_limit"]

@@ -13,33 +13,28 @@ from bertjax.errors import Outage, UserError, describe
 T = TypeVar("T")
 
 # A peer may be tokenising for hours. A dead one is noticed by its missing heartbeat, not by this.
-_WAIT_MILLISECONDS = 7 * 24 * 3600 * 1000
+PATIENT_SECONDS = 7 * 24 * 3600
 _LINGER_MILLISECONDS = 10_000
 _exchanges = itertools.count()
 
 
 def index() -> int:
-    return _state().process_id if _state() else 0
+    """This host's number at the coordinator. On a TPU pod it need not be `jax.process_index()`."""
+    connection = _connection()
+    return connection.process_id if connection else 0
 
 
 def count() -> int:
-    return _state().num_processes if _state() else 1
+    connection = _connection()
+    return connection.num_processes if connection else 1
 
 
 def each(work: Callable[[], T]) -> list[T]:
     """Runs `work` on every host and returns all the results, which must be JSON. One host's error stops them all."""
     if count() == 1:
         return [work()]
-    try:
-        outcome: dict[str, Any] = {"result": work()}
-    except (UserError, OSError) as error:
-        outcome = {"error": describe(error)}
-    except Outage as outage:
-        outcome = {"outage": str(outage)}
-    client, name = _state().client, f"bertjax/{next(_exchanges)}"
-    client.key_value_set(f"{name}/{index():06}", json.dumps(outcome))
-    client.wait_at_barrier(name, _WAIT_MILLISECONDS)
-    outcomes = [json.loads(value) for _, value in sorted(client.key_value_dir_get(name))]
+    own_outcome = _outcome_of(work)
+    outcomes = exchange(str(next(_exchanges)), own_outcome)
     for outcome in outcomes:
         if "error" in outcome:
             raise UserError(outcome["error"])
@@ -51,19 +46,43 @@ def each(work: Callable[[], T]) -> list[T]:
 
 def first(work: Callable[[], T]) -> T:
     """Runs `work` on host 0 while the others wait, and gives all of them its result."""
-    return each(lambda: work() if index() == 0 else None)[0]  # type: ignore[return-value]
+    results: list[Any] = each(lambda: work() if index() == 0 else None)
+    return results[0]
+
+
+def exchange(name: str, value: T, seconds: int = PATIENT_SECONDS) -> list[T]:
+    """Every host's `value`, which must be JSON, in the order of `index`. A name serves once."""
+    if count() == 1:
+        return [value]
+    client = _connection().client
+    folder = f"bertjax/{name}"
+    client.key_value_set(f"{folder}/{index():06}", json.dumps(value))
+    client.wait_at_barrier(folder, 1000 * seconds)
+    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(folder))]
 
 
 def linger() -> None:
     """Gives hosts that are about to fail alike a moment to do so. They would take an early exit for a lost peer."""
-    if count() > 1:
-        with contextlib.suppress(RuntimeError):
-            _state().client.wait_at_barrier("bertjax/failing", _LINGER_MILLISECONDS)
-        if index() == 0:  # The coordinator leaves last.
-            time.sleep(1)
+    if count() == 1:
+        return
+    with contextlib.suppress(RuntimeError):
+        _connection().client.wait_at_barrier("bertjax/failing", _LINGER_MILLISECONDS)
+    if index() == 0:  # The coordinator leaves last.
+        time.sleep(1)
 
 
-def _state() -> Any:
+def _outcome_of(work: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {"result": work()}
+    except (UserError, OSError) as error:
+        return {"error": describe(error)}
+    except Outage as outage:
+        return {"outage": str(outage)}
+
+
+def _connection() -> Any:
     """JAX's connection to the coordinator, if it has one. Commands that never load JAX do not load it here."""
     distributed = sys.modules.get("jax._src.distributed")
-    return distributed.global_state if distributed and distributed.global_state.client else None
+    if distributed is None or distributed.global_state.client is None:
+        return None
+    return distributed.global_state
