@@ -56,6 +56,14 @@ def test_the_fastest_is_kept_on_resume_but_not_on_other_hardware(choose, record,
     assert choose("auto") != fastest
 
 
+@pytest.mark.parametrize("content", ["", '{"cpu, float32, 1 ro', "[]"])
+def test_an_empty_or_cut_short_record_is_chosen_again(choose, record, seconds, content):
+    record.write_text(content)
+    seconds.update(plain=2.0, gpu=1.0)
+    assert choose("auto") == "gpu"
+    assert list(files.read_json(record).values()) == ["gpu"]
+
+
 def test_a_kernel_asked_for_by_name_is_not_timed(choose, seconds):
     assert choose("gpu") == "gpu"
 
