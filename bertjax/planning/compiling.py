@@ -25,8 +25,10 @@ class Collective:
     size: int  # Bytes of its largest array, on one device.
 
 
-def trace(phase: Phase, optimizer: Optimizer, execution: Execution, mesh: Mesh, accumulation: int) -> Any:
-    """The phase's step, traced on shapes alone."""
+def step_and_shapes(
+    phase: Phase, optimizer: Optimizer, execution: Execution, mesh: Mesh, accumulation: int
+) -> tuple[Any, tuple[Any, ...]]:
+    """The phase's jitted step, and its arguments as shapes with shardings."""
     objective = phase.objective
     state_shapes = state.shapes(objective.shapes(), mesh, constants=objective.constants)
     batch = {
@@ -35,8 +37,14 @@ def trace(phase: Phase, optimizer: Optimizer, execution: Execution, mesh: Mesh, 
     }
     requests = jax.ShapeDtypeStruct((mesh.size,), np.int32, sharding=interruptions.request_sharding(mesh))
     train_step = step.make_step(objective.loss(execution), optimizer, mesh, execution.dtype, accumulation)
+    return train_step, (state_shapes, batch, step.Controls.of(0, 0.0, 0, requests))
+
+
+def trace(phase: Phase, optimizer: Optimizer, execution: Execution, mesh: Mesh, accumulation: int) -> Any:
+    """The phase's step, traced on shapes alone."""
+    train_step, arguments = step_and_shapes(phase, optimizer, execution, mesh, accumulation)
     with jax.set_mesh(mesh):
-        return train_step.trace(state_shapes, batch, step.Controls.of(0, 0.0, 0, requests))
+        return train_step.trace(*arguments)
 
 
 def lower(phase: Phase, optimizer: Optimizer, execution: Execution, mesh: Mesh, accumulation: int) -> Any:
