@@ -10,6 +10,7 @@ COMMANDS = {
     "train": "pre-train a model from text; running it again resumes",
     "prepare": "only tokenise the corpus and report on it",
     "plan": "say whether a run fits a TPU slice, and what it will take",
+    "check": "try this machine or slice in a few minutes, before a long run",
     "finetune": "train a task model and score it",
     "predict": "run a model on text",
     "convert": "convert a model between Hugging Face and TF1 formats",

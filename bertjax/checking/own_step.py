@@ -1,0 +1,124 @@
+"""Whether the config's own step runs on these devices, and how it compares with `plan`'s estimates."""
+
+import math
+import tempfile
+import time
+from typing import NamedTuple
+
+import jax
+
+from bertjax.checking import findings, made_up
+from bertjax.checking.findings import FAIL, PASS, WARN, Finding
+from bertjax.checking.session import OwnRun, Session
+from bertjax.data.sampling.tfrecords import Records
+from bertjax.planning import compiling
+from bertjax.pretraining import recipe
+from bertjax.pretraining.inputs import open_inputs
+from bertjax.pretraining.placement import Placement
+from bertjax.pretraining.recipe import Phase
+from bertjax.system import files, hardware, hosts
+from bertjax.training import interruptions, sharding, state, step
+from bertjax.training.workdir import Workdir
+
+_GIB = 2**30
+_PLANNED_MFU = 0.4  # What `plan` assumes unless it is told otherwise.
+_LONGEST_STEP_SECONDS = 20  # At the devices' peak. A longer one is not tried.
+_TIMED_SECONDS = 5
+_MOST_TIMED_STEPS = 20
+_NEARLY_FULL = 0.95  # Of a device's memory.
+
+
+class _Measured(NamedTuple):
+    memory: float  # Bytes on a device, by the compiler's count.
+    seconds: float
+    is_finite: bool
+
+
+def check_config(session: Session) -> Finding:
+    """Does what `train` does before it writes anything."""
+    settings, workdir = session.request.settings, session.request.workdir
+    assert settings is not None and workdir is not None
+    opened = []
+
+    def open_here() -> int | None:
+        inputs = open_inputs(settings, Workdir(files.path(workdir)), weights=False)
+        opened.append(inputs)
+        return Records(inputs.sources).length if inputs.holds_records() else None
+
+    records_length, *_ = hosts.each(open_here)  # So that one host's error reaches all.
+    (inputs,) = opened
+    run_recipe = recipe.build(settings, inputs.model, records_length)
+    placement = Placement.here(settings.run, run_recipe)
+    session.own_run = OwnRun(inputs, run_recipe, placement)
+    return Finding(PASS, f"Its inputs open, and its batch splits over the mesh: {placement.describe_mesh()}.")
+
+
+def check_step(session: Session) -> Finding:
+    own = session.own_run
+    assert own is not None
+    placement = own.placement
+    peak_flops = hosts.first(lambda: hardware.peak_flops(placement.mesh, placement.execution.dtype))
+    by_phase = []
+    for phase in own.recipe.phases:
+        title = f"Phase {phase.number}, {phase.batch_size:,} rows of {phase.rows.length}:"
+        least_seconds = phase.step_flops() / peak_flops
+        if least_seconds > _LONGEST_STEP_SECONDS:
+            advice = "Use faster devices, or a smaller --config.batch_size."
+            found = Finding(WARN, f"not tried, since a step would take over {least_seconds:,.0f} seconds. {advice}")
+        else:
+            measured = _measure(own, phase)
+            session.step_seconds[phase.number] = measured.seconds
+            found = _judge(measured, phase, placement, peak_flops)
+        by_phase.append(found._replace(detail=f"{title} {found.detail}"))
+    return findings.together(by_phase)
+
+
+def _measure(own: OwnRun, phase: Phase) -> _Measured:
+    """Steps on one batch of random tokens, from random weights."""
+    mesh, objective, seed = own.placement.mesh, phase.objective, own.inputs.settings.run.seed
+    with tempfile.TemporaryDirectory() as folder, jax.set_mesh(mesh):
+        train_step = own.placement.make_step(phase, attention_record=files.path(folder) / "attention.json")
+        current = state.initial(objective.initial_params(None, seed), mesh, constants=objective.constants)
+        rows = len(sharding.local_rows(mesh, phase.batch_size))
+        batch = sharding.put_local_rows(made_up.rows(phase.rows.shapes(), rows, phase.model.vocab_size), mesh)
+        no_request = interruptions.requests_on(mesh)[interruptions.Request.NONE]
+        # A rate of 0 costs the same, and without a warm-up any other might blow up.
+        controls = step.Controls.of(phase.start, 0.0, seed, no_request)
+        compiled = train_step.lower(current, batch, controls).compile()
+
+        def time_steps(count: int) -> tuple[float, dict[str, float]]:
+            nonlocal current
+            start = time.perf_counter()
+            for _ in range(count):
+                current, metrics = compiled(current, batch, controls)
+            last = metrics.read()
+            return (time.perf_counter() - start) / count, last
+
+        time_steps(1)  # It includes loading the program.
+        seconds, last = time_steps(1)
+        count = hosts.first(lambda: min(int(_TIMED_SECONDS / seconds), _MOST_TIMED_STEPS))
+        if count > 1:
+            seconds, last = time_steps(count)
+    return _Measured(compiling.memory(compiled), seconds, math.isfinite(last["loss"] + last["grad_norm"]))
+
+
+def _judge(measured: _Measured, phase: Phase, placement: Placement, peak_flops: float) -> Finding:
+    if not measured.is_finite:
+        advice = "Try --config.precision=float32 or --config.attention=plain, and please report this."
+        return Finding(FAIL, f"the loss or its gradient is not finite. {advice}")
+
+    device = placement.mesh.local_devices[0]
+    device_bytes = hardware.memory(device)
+    planned_bytes = phase.step_bytes(placement.execution, placement.mesh.shape, placement.accumulation[phase.number])
+    tokens_per_second = phase.batch_size * phase.rows.length / measured.seconds
+    mfu = phase.step_flops() / measured.seconds / peak_flops
+    detail = (
+        f"{measured.memory / _GIB:.2f} of a device's {device_bytes / _GIB:.1f} GiB, {tokens_per_second:,.0f} tokens/s, "
+        f"MFU {mfu:.1%}. `plan` estimates {planned_bytes / _GIB:.2f} GiB, and "
+        f"{tokens_per_second * _PLANNED_MFU / mfu:,.0f} tokens/s at the MFU of {_PLANNED_MFU:.0%} that it assumes."
+    )
+    if measured.memory > _NEARLY_FULL * device_bytes:
+        return Finding(WARN, f"{detail} Memory is nearly full; raise --config.accumulation.")
+    if device.platform != "cpu" and mfu < _PLANNED_MFU / 2:
+        return Finding(WARN, f"{detail} Give `plan` --mfu={mfu:.2g} for the hours; more rows a device may be faster.")
+    return Finding(PASS, detail)

@@ -1,0 +1,176 @@
+"""Runs the checks in order on every host, and has the hosts agree on each finding."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+
+from bertjax.checking import findings, report, scratch
+from bertjax.checking.findings import FAIL, PASS, SKIPPED, WARN, Finding
+from bertjax.checking.session import Request, Session
+from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError
+from bertjax.system import cluster, hosts
+
+_HANG_MINUTES = 20  # For one check on several hosts, where a collective may wait for ever.
+_SECONDS_AFTER_FAILURE = 300  # A host that has failed waits no longer: the others may be waiting for it elsewhere.
+
+_NEVER_JOINED = (
+    "Start the same command on every host at once, and let them reach the coordinator's port (8482 on a TPU slice). "
+    "Unset any proxy variables."
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[Session], Finding]
+    advice: str  # What to do if it raises.
+    needs: tuple[str, ...] = ()  # Earlier checks. It is skipped unless they passed or only warned.
+
+
+def _lazily(module: str, function: str) -> Callable[[Session], Finding]:
+    return lambda session: getattr(importlib.import_module(f"bertjax.checking.{module}"), function)(session)
+
+
+def _config(session: Session) -> Finding:
+    if session.request.settings is None:
+        return Finding(SKIPPED, session.request.why_no_settings)
+    return _lazily("own_step", "check_config")(session)
+
+
+def _workdir(session: Session) -> Finding:
+    if session.scratch is None:
+        return Finding(SKIPPED, "No --workdir was given.")
+    return _lazily("storage", "check_write")(session)
+
+
+_REINSTALL = "Install bertjax again, with the `tpu` or `cuda` extra that suits this machine, or try another machine."
+_FIX_STORAGE = "Choose a --workdir that all hosts share and that this account may write to."
+
+# Those that need no network come first.
+CHECKS = (
+    Check("devices", _lazily("devices", "check_devices"), f"Stop any other program on the devices. {_REINSTALL}"),
+    Check("hosts", _lazily("devices", "check_hosts"), _NEVER_JOINED, ("devices",)),
+    Check("collective", _lazily("devices", "check_collective"), _REINSTALL, ("hosts",)),
+    Check("tpu_kernel", _lazily("kernels", "check_tpu_kernel"), _REINSTALL, ("devices",)),
+    Check("gpu_kernel", _lazily("kernels", "check_gpu_kernel"), _REINSTALL, ("devices",)),
+    Check("against_cpu", _lazily("small_run", "check_against_cpu"), _REINSTALL, ("collective",)),
+    Check("workdir", _workdir, _FIX_STORAGE),
+    Check("checkpoint", _lazily("storage", "check_checkpoint"), _FIX_STORAGE, ("workdir", "collective")),
+    Check("config", _config, "`train` would refuse this config here. Do as the printed cause says.", ("devices",)),
+    Check("disk", _lazily("storage", "check_room"), _FIX_STORAGE, ("workdir",)),
+    Check(
+        "step",
+        _lazily("own_step", "check_step"),
+        "The config's step does not run. If memory ran out, raise --config.accumulation or set --config.remat=True.",
+        ("config", "collective"),
+    ),
+    Check(
+        "input",
+        _lazily("own_input", "check_input"),
+        "The corpus gives no batches. Check data.corpus, and that this account may read it.",
+        ("config", "workdir"),
+    ),
+)
+
+
+def check(request: Request, cluster_flags: argparse.Namespace) -> None:
+    """Raises `UserError` if a check fails, and `Retry` if the checks were cut short by something that passes."""
+    if request.output:
+        report.check_writable(request.output)
+    with tempfile.TemporaryFile(buffering=0) as file, scratch.reserve(request.workdir) as folder:
+        journal = report.Journal(file)
+        try:
+            interruption = _run_on_all_hosts(Session(request, journal, folder), cluster_flags)
+        finally:
+            if request.output:
+                report.write(request.output, journal)
+        failed = [name for name, finding in journal.findings().items() if finding.status == FAIL]
+    if failed:
+        raise UserError(f"Failed: {', '.join(failed)}. The lines above say why, and what to do.")
+    if interruption:
+        raise interruption
+    log.info("No check failed.")
+
+
+def _run_on_all_hosts(session: Session, cluster_flags: argparse.Namespace) -> Retry | None:
+    """Records why the checks ended early, if they did. Returns that reason if it is one that passes."""
+    journal = session.journal
+
+    def conclude(name: str, finding: Finding) -> None:
+        earlier = journal.findings().get(name)
+        if earlier and earlier.status == FAIL:  # This host's own failure is the cause of whatever followed.
+            finding = earlier
+        journal.record(name, finding)
+        report.show(name, finding)
+
+    try:
+        cluster.run(cluster_flags, lambda: _run_checks(session))
+        return None
+    except cluster.NeverJoined as error:
+        conclude("hosts", Finding(FAIL, f"{error} {_NEVER_JOINED}"))
+        return None
+    except UserError as error:
+        conclude(journal.last_begun(), findings.from_error(error, "JAX cannot start. Do as the printed cause says."))
+        return None
+    except SystemExit as ending:  # The supervisor's, once the child has logged its reason.
+        if ending.code == EXIT_FAILED:
+            conclude(journal.last_begun(), Finding(FAIL, f"JAX stopped with the error printed above. {_REINSTALL}"))
+            return None
+        interruption = Retry("The checks were cut short.")
+    except Retry as error:
+        interruption = error
+    conclude(journal.last_begun(), Finding(SKIPPED, "It was cut short by a signal, an outage or a lost host."))
+    return interruption
+
+
+def _run_checks(session: Session) -> None:
+    for one in CHECKS:
+        session.journal.begin(one.name)
+        with _watching_for_a_hang(one.name):
+            own = _attempt(one, session)
+            session.journal.record(one.name, own)  # It stands if the other hosts never answer.
+            seconds = _SECONDS_AFTER_FAILURE if own.status == FAIL else hosts.PATIENT_SECONDS
+            by_host = hosts.exchange(f"check/{one.name}", own._asdict(), seconds)
+        agreed = findings.worst_of_hosts([Finding(**fields) for fields in by_host])
+        session.journal.record(one.name, agreed)
+        report.show(one.name, agreed)
+
+
+def _attempt(one: Check, session: Session) -> Finding:
+    earlier = session.journal.findings()
+    for name in one.needs:
+        if earlier[name].status == SKIPPED:
+            return earlier[name]
+        if earlier[name].status not in (PASS, WARN):
+            return Finding(SKIPPED, f"The {name} check failed.")
+    try:
+        return one.run(session)
+    except ModuleNotFoundError as error:
+        return findings.missing_package(error)
+    except Exception as error:  # Finding out what goes wrong is the point, so nothing may end the other checks.
+        if hosts.count() > 1 and cluster.is_lost_peer(error):
+            raise
+        return findings.from_error(error, one.advice)
+
+
+@contextlib.contextmanager
+def _watching_for_a_hang(name: str) -> Iterator[None]:
+    def give_up() -> None:
+        log.error("The %s check has taken %d minutes; a host seems to hang. Exiting for a retry.", name, _HANG_MINUTES)
+        os._exit(EXIT_RETRY)
+
+    timer = threading.Timer(60 * _HANG_MINUTES, give_up)
+    if hosts.count() > 1:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
