@@ -22,6 +22,7 @@ SAMPLE_CHARACTERS = 20_000_000
 _REHASH_BELOW = 1 << 26
 _TFDS_SLICE_BYTES = 1 << 26
 _LONGEST_STRIDE = 16
+_SMALLEST_SHARE = 100_000  # Characters of the sample that come from one file, if any do.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Reading:
             raise UserError(f"data.layout={self.layout!r} is not one of auto, {', '.join(layouts.LAYOUTS)}.")
 
 
-class Item(Protocol):
-    """Something that is read from start to end."""
+class Readable(Protocol):
+    """Something that is read from start to end: a file, or a slice of a data set."""
 
     @property
     def size(self) -> int:
@@ -58,9 +59,9 @@ class File:
     reading: Reading
 
     def layout(self) -> str:
-        return (
-            layouts.detect(self.path, self.reading.encoding) if self.reading.layout == "auto" else self.reading.layout
-        )
+        if self.reading.layout == "auto":
+            return layouts.detect(self.path, self.reading.encoding)
+        return self.reading.layout
 
     def sentences(self, layout: str) -> Iterator[str]:
         return layouts.read(self.path, layout, self.reading.encoding, self.reading.text_key)
@@ -77,7 +78,9 @@ class File:
         return known[stamp]
 
     def _hash(self) -> str:
-        digest = hashlib.sha256(str(layouts.by_name(self.path) if self.reading.layout == "auto" else "").encode())
+        # A name that settles the layout changes how the same bytes are read.
+        named_layout = layouts.by_name(self.path) if self.reading.layout == "auto" else ""
+        digest = hashlib.sha256(str(named_layout).encode())
         with self.path.open("rb") as stream:
             while block := stream.read(1 << 23):
                 digest.update(block)
@@ -115,10 +118,15 @@ class PythonDocs:
     def sentences(self, layout: str) -> Iterator[str]:
         from pydoc_data.topics import topics
 
-        # Indented blocks are code, and rules of * or = underline headings and draw tables.
-        paragraphs = [[p for p in topic.split("\n\n") if p[:1].isalpha()] for topic in topics.values()]
-        prose = [[" ".join(p.split()) for p in topic if not re.search(r"[*=+-]{4}", p)] for topic in paragraphs]
-        return layouts.from_texts("\n".join(topic) for topic in prose)
+        def is_prose(paragraph: str) -> bool:
+            """Indented blocks are code, and rules of * or = underline headings and draw tables."""
+            return paragraph[:1].isalpha() and not re.search(r"[*=+-]{4}", paragraph)
+
+        def prose_of(topic: str) -> str:
+            paragraphs = filter(is_prose, topic.split("\n\n"))
+            return "\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
+
+        return layouts.from_texts(map(prose_of, topics.values()))
 
     def digest(self, known: dict[str, str]) -> str:
         return hashlib.sha256("\n".join(self.sentences("")).encode()).hexdigest()
@@ -127,7 +135,7 @@ class PythonDocs:
 @dataclasses.dataclass(frozen=True)
 class Source:
     name: str
-    items: Sequence[Item]
+    items: Sequence[Readable]
     reading: Reading
 
     def fingerprint(self, known: dict[str, str]) -> str:
@@ -162,9 +170,10 @@ def open_sources(corpus: str, reading: Reading) -> list[Source]:
     return sources
 
 
-def text_size(item: Item) -> int:
+def text_size(item: Readable) -> int:
     """About how many characters an item holds."""
-    return item.size * (3 if isinstance(item, File) and item.path.suffix in (".gz", ".bz2", ".parquet") else 1)
+    is_compressed = isinstance(item, File) and item.path.suffix in (".gz", ".bz2", ".parquet")
+    return 3 * item.size if is_compressed else item.size
 
 
 def sample(sources: Sequence[Source]) -> Iterator[str]:
@@ -172,13 +181,17 @@ def sample(sources: Sequence[Source]) -> Iterator[str]:
     items = [item for source in sources for item in source.items]
     random.Random(0).shuffle(items)
     sizes = [text_size(item) for item in items]
-    total, left = sum(sizes), SAMPLE_CHARACTERS
+    total = sum(sizes)
+    left = SAMPLE_CHARACTERS
     stride = min(math.ceil(total / SAMPLE_CHARACTERS), _LONGEST_STRIDE)
     for item, size in zip(items, sizes, strict=True):
-        quota = left if stride == 1 else min(left, max(SAMPLE_CHARACTERS * size // total, 100_000))
-        for sentence in itertools.islice(filter(None, item.sentences(item.layout())), 0, None, stride):
+        share = max(SAMPLE_CHARACTERS * size // total, _SMALLEST_SHARE)
+        quota = left if stride == 1 else min(left, share)
+        sentences = filter(None, item.sentences(item.layout()))
+        for sentence in itertools.islice(sentences, 0, None, stride):
             yield sentence[:left]
-            left, quota = left - len(sentence), quota - len(sentence)
+            left -= len(sentence)
+            quota -= len(sentence)
             if quota <= 0:
                 break
         if left <= 0:
@@ -189,7 +202,7 @@ def sample_text(corpus: str, encoding: str = "utf-8", text_key: str = "text") ->
     return sample(open_sources(corpus, Reading(encoding=encoding, text_key=text_key)))
 
 
-def _items(name: str, reading: Reading) -> Sequence[Item]:
+def _items(name: str, reading: Reading) -> Sequence[Readable]:
     if name == BUILTIN:
         return [PythonDocs()]
     if name.startswith("tfds:"):

@@ -21,7 +21,7 @@ import tqdm
 from bertjax.data.corpus import shard_format
 from bertjax.data.corpus.encoding import Block, EncodedBlock, block_encoder
 from bertjax.data.corpus.layouts import BREAK
-from bertjax.data.corpus.sources import Item, Source, text_size
+from bertjax.data.corpus.sources import Readable, Source, text_size
 from bertjax.system import files, hosts
 from bertjax.text.tokenizer import Tokenizer
 
@@ -36,7 +36,7 @@ _MOST_READERS = 8
 @dataclasses.dataclass(frozen=True)
 class _Group:
     number: int
-    items: Sequence[Item]
+    items: Sequence[Readable]
     text_size: int
     is_shared: bool  # All hosts read a group that is too large for one, and take turns at its shards.
 
@@ -101,8 +101,8 @@ def _records(folder: files.Path, group: int) -> list[dict[str, Any]]:
     return records
 
 
-def _grouped(items: Iterable[Item]) -> list[list[Item]]:
-    groups: list[list[Item]] = []
+def _grouped(items: Iterable[Readable]) -> list[list[Readable]]:
+    groups: list[list[Readable]] = []
     size = 0
     for item in items:
         if not groups or size >= GROUP_BYTES:
@@ -143,7 +143,7 @@ def _blocks_to_write(
     show_progress(unread)
 
 
-def _blocks(items: Sequence[Item]) -> Iterator[Block]:
+def _blocks(items: Sequence[Readable]) -> Iterator[Block]:
     block = Block(shard=0)
     blocks_done = characters = 0
     for item in items:
