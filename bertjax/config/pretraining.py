@@ -25,6 +25,8 @@ def check(config: ConfigDict) -> Settings:
     if not config.phases or not all(phase.share > 0 for phase in config.phases):
         raise UserError("A run needs at least one phase, and each phase a share above 0.")
     objective = table.named(config.objective)
+    if missing := [key for key in objective.keys if key not in config]:
+        raise UserError(f"objective={config.objective} reads the key {missing[0]}, which this config does not have.")
     _refuse_keys_of_other_objectives(config)
     return Settings(
         run=run,

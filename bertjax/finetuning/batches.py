@@ -11,7 +11,7 @@ import numpy as np
 
 from bertjax.data import rows
 from bertjax.data.rows import Layout
-from bertjax.tasks.task import NO_TAG, Item
+from bertjax.tasks.task import NO_TAG, Item, Tags
 
 _LENGTH_MULTIPLE = 16
 _SAMPLED_BATCHES = 64
@@ -28,10 +28,10 @@ def labelled_arrays(packed: Sequence[Sequence[Item]], count: int, layout: Layout
     examples = [[example for item in items for example in item.examples] for items in packed]
     batch = rows.arrays(examples, count, Layout(layout.length, layout.slots * len(sample.examples)))
 
-    if isinstance(sample.label, np.ndarray):
+    if isinstance(sample.label, Tags):
         labels = np.full((count, layout.length), NO_TAG, np.int32)
         for row, items in enumerate(packed):
-            tags = np.concatenate([item.label for item in items])
+            tags = np.concatenate([item.label.by_token for item in items])
             labels[row, : len(tags)] = tags
         return batch | {"labels": labels, "weights": (labels != NO_TAG).astype(np.float32)}
 

@@ -120,8 +120,10 @@ def _publish(best: Outputs, place: workdir.Workdir) -> None:
     for name in best.names():
         _copy(best.folder / name, place.path / name)
     model = workdir.Workdir(best.folder).model
-    for file in sorted(model.iterdir(), key=lambda file: file.name == huggingface.CONFIG):
-        _copy(file, place.model / file.name)
+    for file in files.walk(model):
+        if file != model / huggingface.CONFIG:
+            _copy(file, place.model / str(file.relative_to(model)))
+    _copy(model / huggingface.CONFIG, place.model / huggingface.CONFIG)
 
 
 def _glue(glue: Glue, folder: files.PathLike) -> None:

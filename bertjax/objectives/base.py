@@ -34,7 +34,7 @@ class Objective(abc.ABC):
 
     @property
     def rows(self) -> RowRecipe:
-        """What its batches hold."""
+        """What its batches hold: any `RowRecipe`. Whatever else it needs of a batch, its loss computes."""
         return self.asked_rows
 
     @property
@@ -64,6 +64,6 @@ class Objective(abc.ABC):
         return {}
 
     def export(self, params: Params, tokenizer: Tokenizer) -> dict[str, Bundle]:
-        """The finished models by folder, from the trained NumPy parameters."""
+        """The finished models for each of `folders`, which includes `MODEL`, from the trained NumPy parameters."""
         unpadded = parameters.resize_vocabulary(params, self.model.vocab_size)
         return {MODEL: Bundle(self.model, tokenizer, unpadded)}

@@ -21,6 +21,9 @@ from bertjax.training.workdir import Workdir
 
 REPORT = "corpus.json"
 
+# The first release had only WordPiece, and hashed in the kind's place that Chinese characters are split.
+_KIND_IN_STORE_NAMES = {"wordpiece": True}
+
 log = logging.getLogger(__name__)
 
 
@@ -47,8 +50,7 @@ def learned_tokenizer(inputs: Inputs, fingerprints: Sequence[str]) -> Tokenizer:
     data = inputs.settings.data
     size = inputs.model.vocab_size
     casing = kinds.named(data.tokenizer_kind).casing_to_learn(data.casing)
-    # The first release had only WordPiece, and in the kind's place its setting that Chinese characters are split.
-    kind = True if data.tokenizer_kind == "wordpiece" else data.tokenizer_kind
+    kind = _KIND_IN_STORE_NAMES.get(data.tokenizer_kind, data.tokenizer_kind)
     identity = [fingerprints, size, [casing.lowercase, casing.strip_accents, kind]]
     folder = inputs.store / f"vocab-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}"
     hosts.first(lambda: _drop_if_damaged(folder))

@@ -113,15 +113,8 @@ class BucketPath(gpath.PosixGPath):
         return len(data)
 
     def upload(self, source: str) -> None:
-        """`write_bytes` for a local file of any size."""
-
-        def copy() -> None:
-            with open(source, "rb") as local, self.open_unguarded("wb") as stream:
-                stream.write(local.read(_BUFFER_BYTES))  # Even an empty file needs one write.
-                while block := local.read(_BUFFER_BYTES):
-                    stream.write(block)
-
-        retrying(copy, self)
+        """`write_bytes` for a local file of any size, in one call, so that Ctrl-C cannot commit a part of it."""
+        retrying(lambda: gpath.PosixGPath(source).copy(self, overwrite=True), self)
 
     def open(self, mode: str = "r", **_: Any) -> Any:  # type: ignore[override]
         """For reading only, since an object is written whole."""

@@ -15,7 +15,7 @@ from bertjax.data.labelled.tags import OUTSIDE, entities
 from bertjax.errors import UserError, some
 from bertjax.model.head_config import Output
 from bertjax.tasks import metrics
-from bertjax.tasks.task import NO_TAG, Item, Prediction, Predictor, Setup, Task, softmax
+from bertjax.tasks.task import NO_TAG, Item, Prediction, Predictor, Setup, Tags, Task, softmax
 from bertjax.text.tokenizer import Span
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Tagging(Task[Sentence]):
         for window in windows(cases, setup):
             label = np.full(window.example.length, NO_TAG, np.int32)
             label[window.positions] = list(itertools.islice(tags, len(window.positions)))
-            items.append(Item((window.example,), label))
+            items.append(Item((window.example,), Tags(label)))
         return items
 
     def output(self, labels: Sequence[str]) -> Output:

@@ -38,11 +38,17 @@ Prediction = dict[str, Any]  # One line of `predict`'s output.
 log = logging.getLogger(__name__)
 
 
+class Tags(NamedTuple):
+    """The label of an item whose tokens each have a class."""
+
+    by_token: np.ndarray  # A class, or `NO_TAG`.
+
+
 class Item(NamedTuple):
     """What `batch_size` counts: a sentence or pair, a window of a text, or a question with all its choices."""
 
     examples: tuple[Example, ...]  # Every item of a run has as many.
-    label: Any  # An int, a float or a list of either; or else an array with a tag or `NO_TAG` for each token.
+    label: Any  # An int, a float, or a list or array of either; or else `Tags`.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -78,7 +78,7 @@ class Checkpoints:
                 )
                 hosts.first(_marker(path, _DAMAGED).touch)
                 continue
-            hosts.first(functools.partial(_clear_marks, path))
+            hosts.first(functools.partial(_take_back, path))
             self.latest_step = _step(name)
             return self.latest_step, State(
                 trained={part: trees["params"][part] for part in shapes.trained},
@@ -170,7 +170,10 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _surviving_failure(self, path: files.Path) -> Iterator[None]:
-        """A lone host trains on after a save that a bucket has lost. Its peers would be waiting inside Orbax."""
+        """A lone host trains on when a bucket fails inside Orbax. One of several cannot: its peers wait in there.
+
+        Our own requests around the save are retried one by one, and an outage that outlasts them ends the run.
+        """
         try:
             yield
         except Exception as error:  # Orbax, TensorStore and TensorFlow have no common error type.
@@ -242,8 +245,9 @@ def _read_and_verify(path: files.Path, shapes_for: ShapesFor, on_hosts: OnHosts,
                 return _brief(error)
         return ""
 
-    if damage := max(on_hosts(load)):
-        raise _Damaged(damage)
+    for damage in on_hosts(load):
+        if damage:
+            raise _Damaged(damage)
     checksums, _ = _inspect(trees)
     if _total(checksums) != stored["checksum" if "moments" in trees else "params_checksum"]:
         raise _Damaged("its contents do not match their checksum")
@@ -305,7 +309,7 @@ def _in_order_of_trust(folder: files.Path) -> list[str]:
 
 
 def _sound(folder: files.Path) -> list[str]:
-    """The complete checkpoints that are not set aside, newest first."""
+    """The complete checkpoints that are marked neither damaged nor diverged, newest first."""
     return [
         name
         for name, marks in _listing(folder).items()
@@ -321,7 +325,10 @@ def _listing(folder: files.Path) -> dict[str, set[str]]:
     return {name: {kind for kind in kinds if f"{name}.{kind}" in entries} for name in names}
 
 
-def _clear_marks(path: files.Path) -> None:
+def _take_back(path: files.Path) -> None:
+    """Makes a checkpoint that was set aside an ordinary one again, since the run is resuming from it."""
+    if _marker(path, _DIVERGED).exists():
+        log.warning("There is no checkpoint from before this run diverged, so it will probably diverge again.")
     for kind in (_DAMAGED, _DIVERGED):
         _marker(path, kind).unlink(missing_ok=True)
 
@@ -347,5 +354,6 @@ def _brief(error: BaseException) -> str:
         error = error.__cause__
     message = " ".join(str(error).split())
     system_error = re.search(r"OS error \d+: [^\]]*", message)
-    parts = [type(error).__name__, message.split(" [")[0][:400].rstrip("."), system_error[0] if system_error else ""]
-    return ": ".join(filter(None, parts))
+    summary, _, _ = message.partition(" [")
+    brief = f"{type(error).__name__}: {summary[:400].rstrip('.')}"
+    return f"{brief}: {system_error.group()}" if system_error else brief

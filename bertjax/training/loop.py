@@ -251,16 +251,16 @@ class _Loop:
         if not self.checkpoints.save(self.step, self.state):
             self._diverged(f"The weights are non-finite after step {self.step}")
         self.interruptions.saved()
-        is_finished = self.step == self.job.last_step
-        if not (stop or is_finished):
+        if not (stop or self.step == self.job.last_step):
             return
         if self.watch.last_sound_step == self.step:  # No later step will vouch for these weights.
             self.checkpoints.trusted_step = self.step
         else:
             log.warning("The loss has been far above its first value since step %d.", self.watch.last_sound_step + 1)
         self.checkpoints.finish(self.step, self.state)
-        if not is_finished:
-            hosts.each(self._raise_input_failure)
+        hosts.each(self._raise_input_failure)
+        # A signal during the last steps counts too, or a sweep would go on to its next trial.
+        if any(hosts.each(lambda: self.interruptions.request() == Request.SAVE_AND_STOP)):
             raise Retry(f"Stopped on a signal, with step {self.step} saved.", agreed=True)
 
     def _raise_input_failure(self) -> None:

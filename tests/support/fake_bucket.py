@@ -36,13 +36,8 @@ class FakeBucket:
         self._lock = threading.Lock()
 
     def install(self, monkeypatch):
-        bucket = self
-
-        class Backend(backend._TfBackend):
-            gfile = bucket
-
         def backend_of(path):
-            return Backend() if "://" in os.fspath(path) else backend.os_backend
+            return backend.tf_backend if "://" in os.fspath(path) else backend.os_backend
 
         def open_array(spec, *arguments, **options):
             described = json.dumps(spec.to_json() if hasattr(spec, "to_json") else spec)
@@ -52,6 +47,7 @@ class FakeBucket:
             return real_open(spec, *arguments, **options)
 
         real_open = tensorstore.open
+        monkeypatch.setattr(backend._TfBackend, "gfile", self)
         monkeypatch.setattr(gpath._GPath, "_backend", property(backend_of))
         monkeypatch.setattr(tensorstore, "open", open_array)
         monkeypatch.setattr(gcs_utils, "_get_bucket_info", lambda name: gcs_utils._BucketInfo())
@@ -128,6 +124,10 @@ class FakeBucket:
             file.unlink()
             self._request("delete", url)
         shutil.rmtree(folder)
+
+    def copy(self, source, url, overwrite=False):
+        with self.GFile(url, "wb") as stream:
+            stream.write(pathlib.Path(source).read_bytes())
 
     def rename(self, url, target, overwrite=False):
         shutil.copy(self._request("read", url, must_exist=True), self._request("write", target))

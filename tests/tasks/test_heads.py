@@ -13,7 +13,7 @@ from bertjax.model.encoder import Encoder
 from bertjax.model.head_config import Head
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
 from bertjax.tasks.table import TASKS
-from bertjax.tasks.task import Item
+from bertjax.tasks.task import Item, Tags
 from bertjax.training.loss import RowKeys
 
 CONFIG = ModelConfig(20, 8, 1, 2, 8, max_position_embeddings=16, initializer_range=0.5)
@@ -35,7 +35,7 @@ def build(config, kind, head):
         ("classification", Head(pooling="mean"), lambda length: length % 3),
         ("classification", Head(bilstm_layers=1, bilstm_size=4), lambda length: length % 3),
         ("span", Head(), lambda length: [1, length - 1]),
-        ("tagging", Head(bilstm_layers=1, bilstm_size=4), lambda length: np.arange(length) % 4 - 1),
+        ("tagging", Head(bilstm_layers=1, bilstm_size=4), lambda length: Tags(np.arange(length) % 4 - 1)),
     ],
 )
 def test_packed_items_have_the_loss_that_they_have_alone(kind, head, label):

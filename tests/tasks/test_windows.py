@@ -100,11 +100,11 @@ def test_every_word_is_tagged_once_at_its_first_piece(texts, max_length, documen
     found = TAGGING.predict(sentences, [by_piece(chosen, {"x": (0, 1)})])
     assert [tuple(prediction["tags"]) for prediction in found] == [sentence.label for sentence in sentences]
     items = TAGGING.items(sentences, chosen)
-    assert all(len(item.label) <= max_length for item in items)
+    assert all(len(item.label.by_token) <= max_length for item in items)
     taught = [
         (piece, tag)
         for item in items
-        for piece, tag in zip(item.examples[0].input_ids, item.label, strict=True)
+        for piece, tag in zip(item.examples[0].input_ids, item.label.by_token, strict=True)
         if tag >= 0
     ]
     assert len(taught) == sum(map(len, texts)) and all((piece == TOKENIZER.ids["x"]) == tag for piece, tag in taught)

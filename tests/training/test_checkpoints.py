@@ -11,7 +11,7 @@ from support import metrics, run_train, weights
 from bertjax.errors import EXIT_RETRY
 from bertjax.system import lock
 from bertjax.system.files import path
-from bertjax.training import loop
+from bertjax.training import checkpoints, loop
 
 
 @pytest.fixture
@@ -52,6 +52,19 @@ def test_checkpoints_come_by_the_clock_and_by_sigterm_and_follow_the_retention_r
     flags = ["checkpoint_every=0", "checkpoint_minutes=1e-9", "keep_checkpoints=2", "keep_every=2"]
     assert run_train(*nano, *(f"--config.{flag}" for flag in flags), "--workdir", tmp_path) == EXIT_RETRY
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["2", "4", "6", "7"]
+
+
+def test_a_signal_during_the_last_step_is_not_lost(nano, unfinished, monkeypatch, capsys):
+    shutil.rmtree(unfinished / "checkpoints/12")
+    finish = checkpoints.Checkpoints.finish
+
+    def signalled_meanwhile(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        finish(*arguments)
+
+    monkeypatch.setattr(checkpoints.Checkpoints, "finish", signalled_meanwhile)
+    assert run_train(*nano, "--workdir", unfinished) == EXIT_RETRY
+    assert "with step 12 saved" in capsys.readouterr().err
 
 
 def test_a_second_trainer_on_a_live_workdir_is_refused(nano, tmp_path, capsys):

@@ -140,6 +140,7 @@ def _find_header(file: str, lines: Sequence[str], data: Data) -> _Header:
     top = [index for index, line in enumerate(lines) if line.strip()][:_HEADER_SEARCH_LINES]
     if not top:
         raise UserError(f"{file} is empty.")
+    first_filled = min(top)
     candidates = []
     for delimiter in ",;\t" if files.suffix(file) == ".csv" else "\t,;":
         for index in top:
@@ -153,7 +154,7 @@ def _find_header(file: str, lines: Sequence[str], data: Data) -> _Header:
 
     if with_text := [header for header in candidates if text_keys.intersection(header.keys)]:
         header = max(with_text, key=columns_named)
-        if header.body_start - 1 > top[0]:
+        if header.body_start - 1 > first_filled:
             log.info("%s: the header is at line %d, and what is above it is not read.", file, header.body_start)
         while not header.keys[-1]:  # Text that spills over must not hide in an unnamed last column.
             header.keys.pop()
@@ -164,8 +165,9 @@ def _find_header(file: str, lines: Sequence[str], data: Data) -> _Header:
     if text_keys.intersection(listed) and fitting:
         return _Header(max("\t,;", key=fitting.count), listed, 0)
     raise UserError(
-        f"{file} has no column called {data.text!r}; its first line is {lines[top[0]][:200]!r}. Name the column with "
-        "--config.data.text=NAME, or, if there is no header, list the columns with --config.data.columns=A,B,C."
+        f"{file} has no column called {data.text!r}; its first line is {lines[first_filled][:200]!r}. Name the "
+        "column with --config.data.text=NAME, or, if there is no header, list the columns with "
+        "--config.data.columns=A,B,C."
     )
 
 

@@ -20,7 +20,8 @@ class ReadingOrder:
         self.section_tokens = self._parts_per_section * parts.size
         self.section_counts = [math.ceil(count / self._parts_per_section) for count in parts.training_counts]
 
-        usable_weights = np.array(weights or parts.training_counts, float) * np.sign(self.section_counts)
+        has_text = np.greater(self.section_counts, 0)
+        usable_weights = np.where(has_text, weights or parts.training_counts, 0.0)
         if not usable_weights.sum():
             raise UserError("data.weights gives no weight to any source that has text left after the hold-out.")
         self._shares = usable_weights / usable_weights.sum()

@@ -13,6 +13,7 @@ from bertjax.data.sampling.masking import Masking
 from bertjax.data.sampling.parts import Parts
 from bertjax.data.sampling.pipeline import Pipeline
 from bertjax.data.sampling.recipe import RowRecipe
+from bertjax.errors import UserError
 
 RECIPE = RowRecipe(64, Masking())
 
@@ -135,5 +136,5 @@ def test_a_store_that_is_deleted_in_mid_run_fails_alike_with_and_without_threads
     source = Pipeline(support.open_parts(tmp_path, support.as_lines(support.documents())), TOKENIZER, RECIPE, 8, [0])
     for shard in tmp_path.glob("store/*/*.tokens"):
         shard.unlink()
-    with pytest.raises(FileNotFoundError, match=".tokens"):
+    with pytest.raises(UserError, match="00000-00000.tokens has been deleted"):
         next(source.batches(0, 10, np.arange(8), parallel))
