@@ -93,6 +93,14 @@ def test_hosts_fall_back_from_damage_together_and_leave_a_hung_peer(micro, unbro
 
 
 @pytest.mark.slow
+def test_all_hosts_save_before_the_input_of_one_runs_out(micro, tmp_path):
+    flags = [*micro, "--config.checkpoint_every=0", "--config.eval_every=0"]
+    codes, logs = finish(*start_hosts(flags, tmp_path, 2, {1: "lose-input:6"}))
+    assert codes == [EXIT_FAILED] * 2 and all("The input is gone." in log for log in logs), logs
+    assert os.listdir(tmp_path / "checkpoints") == ["6"]
+
+
+@pytest.mark.slow
 def test_slurm_tasks_find_each_other_and_that_they_do_not_share_their_workdir(micro, tmp_path):
     port = support.free_port()
     job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}

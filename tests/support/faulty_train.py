@@ -1,6 +1,7 @@
 """`faulty_train.py KIND:STEP FLAGS...` is `train` on one device, with something going wrong at that step."""
 
 import hashlib
+import itertools
 import os
 import resource
 import signal
@@ -11,6 +12,7 @@ os.environ["XLA_FLAGS"] = os.environ["XLA_FLAGS"].replace("device_count=4", "dev
 
 from bertjax import train  # noqa: E402
 from bertjax.data.sampling import pipeline  # noqa: E402
+from bertjax.errors import UserError  # noqa: E402
 from bertjax.system import cli  # noqa: E402
 from bertjax.training import checkpoints, loop, prefetch  # noqa: E402
 
@@ -42,6 +44,14 @@ def announcing_tf_data(build, count, shapes, ahead):
     return in_order(build, count, shapes, ahead)
 
 
+def losing_the_input(batches, count, notice):
+    def until_then():
+        yield from itertools.islice(batches, int(at))
+        raise UserError("The input is gone.")
+
+    return read_ahead(until_then(), count, notice)
+
+
 def faulty_save(self, step, state):
     self.wait()
     if kind == "full-disk" and step == int(at):  # Writes past this size now fail, as they do on a full disk.
@@ -70,4 +80,6 @@ loop.Controls.of, checkpoints.Checkpoints.save = faulty_controls, faulty_save
 in_order, pipeline.in_order = pipeline.in_order, announcing_tf_data
 if kind == "print-rows":
     prefetch.read_ahead = printing_rows
+if kind == "lose-input":
+    prefetch.read_ahead = losing_the_input
 sys.exit(cli.run(train.main, sys.argv[2:]))
