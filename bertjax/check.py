@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from bertjax.checking import run
+from bertjax.checking.context import Request
 from bertjax.checking.findings import missing_package
-from bertjax.checking.session import Request
 from bertjax.errors import UserError
 from bertjax.system import allocator, cli, cluster
 

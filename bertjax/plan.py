@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from bertjax import config
+from bertjax.planning import ASSUMED_MFU
 from bertjax.system import cli
 
 
@@ -13,7 +14,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.config_parser("plan", __doc__)
     parser.add_argument("--tpu", required=True, metavar="TYPE", help="a slice, such as v4-128 or v5e-64")
     parser.add_argument("--compile", action="store_true", help="also compile each phase's step with the TPU compiler")
-    parser.add_argument("--mfu", type=float, default=0.4, help="the share of peak that the hours assume (%(default)s)")
+    parser.add_argument(
+        "--mfu", type=float, default=ASSUMED_MFU, help="the share of peak that the hours assume (%(default)s)"
+    )
     parser.add_argument(
         "--json", action="store_true", help="print the paths that the run uses; the plan goes to stderr"
     )

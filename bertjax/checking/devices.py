@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bertjax.checking import findings, report
+from bertjax.checking.context import Context
 from bertjax.checking.findings import FAIL, PASS, WARN, Finding
-from bertjax.checking.session import Session
 from bertjax.system import cluster, hosts
 from bertjax.training import sharding
 
@@ -22,10 +22,10 @@ def whole_mesh() -> Mesh:
     return sharding.make_mesh({"data": jax.device_count(), "fsdp": 1, "model": 1})
 
 
-def check_devices(session: Session) -> Finding:
+def check_devices(context: Context) -> Finding:
     local = jax.local_devices()
     platform, kind = local[0].platform, local[0].device_kind
-    session.journal.record_devices(
+    context.journal.record_devices(
         {"platform": platform, "device_kind": kind, "devices": jax.device_count(), "hosts": hosts.count()}
     )
     found = f"{jax.device_count()} x {kind}, {len(local)} on this host."
@@ -44,7 +44,7 @@ def check_devices(session: Session) -> Finding:
     return Finding(PASS, found)
 
 
-def check_hosts(session: Session) -> Finding:
+def check_hosts(context: Context) -> Finding:
     if jax.process_count() != hosts.count():
         return Finding(
             FAIL,
@@ -64,7 +64,7 @@ def check_hosts(session: Session) -> Finding:
     return Finding(PASS, f"{hosts.count()} hosts reach one another, and have the same devices and libraries.")
 
 
-def check_collective(session: Session) -> Finding:
+def check_collective(context: Context) -> Finding:
     advice = "Check the links and firewalls between the hosts, or use other machines."
     mesh = whole_mesh()
     values = np.random.default_rng(0).integers(1, 1000, (mesh.size, _VALUES_PER_DEVICE), np.int32)

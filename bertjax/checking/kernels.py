@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from bertjax.checking import findings
+from bertjax.checking.context import Context
 from bertjax.checking.findings import FAIL, PASS, SKIPPED, WARN, Finding
-from bertjax.checking.session import Session
 from bertjax.model import axes
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.training import sharding
@@ -20,7 +20,7 @@ _TINY = ModelConfig(hidden_size=32, num_attention_heads=2)
 _TINY_SHAPES = [Shape(rows=1, length=12, heads=2)]
 
 
-def check_kernel(kernel: str, session: Session) -> Finding:
+def check_kernel(kernel: str, context: Context) -> Finding:
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         model, shapes, where = _TINY, _TINY_SHAPES, "in Pallas's interpreter, on a tiny shape"
@@ -42,7 +42,7 @@ def check_kernel(kernel: str, session: Session) -> Finding:
     distance = f"It is {error:.1e} away from plain attention, {where}"
     if error <= TOLERANCE:
         return Finding(PASS, f"{distance}.")
-    if session.request.attention == "plain":
+    if context.request.attention == "plain":
         return Finding(WARN, f"{distance}. This config does not use it. Please report this.")
     return Finding(FAIL, f"{distance}; {TOLERANCE} is allowed. Set --config.attention=plain, and please report this.")
 

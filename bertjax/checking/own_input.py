@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from bertjax.checking import findings, storage
+from bertjax.checking.context import Context
 from bertjax.checking.findings import PASS, SKIPPED, WARN, Finding
-from bertjax.checking.session import Session
 from bertjax.data.corpus import layouts, sources, store
 from bertjax.pretraining import preparation
 from bertjax.system import files, framework, hosts
@@ -22,14 +22,14 @@ _MOST_BATCHES = 4096
 _AMPLE = 5  # Times the step's rate. Measuring stops there.
 
 
-def check_input(session: Session) -> Finding:
-    own = session.own_run
+def check_input(context: Context) -> Finding:
+    own = context.own_run
     assert own is not None
     if own.inputs.holds_records():
         return Finding(SKIPPED, "TFRecords are read through an index of all their files, which takes too long to make.")
     framework.tensorflow()  # On all hosts, before any could be left waiting for one that lacks it.
 
-    folder = storage.scratch_folder(session)
+    folder = storage.scratch_folder(context)
     sample = folder / "sample.txt"
     characters = hosts.first(lambda: _write_sample(own.inputs.sources, sample))
     settings = own.inputs.settings
@@ -50,7 +50,7 @@ def check_input(session: Session) -> Finding:
     try:
         for phase, pipeline in zip(own.recipe.phases, prepared.pipelines, strict=True):
             rows = sharding.local_rows(own.placement.mesh, phase.batch_size)
-            step_seconds = session.step_seconds.get(phase.number)
+            step_seconds = context.step_seconds.get(phase.number)
             enough = _AMPLE / step_seconds if step_seconds else 0.0
             rate = _batches_per_second(pipeline.batches(0, _MOST_BATCHES, rows, data.parallel), enough)
             parts.append(_judge(phase.number, rate, step_seconds))

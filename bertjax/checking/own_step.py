@@ -8,10 +8,10 @@ from typing import NamedTuple
 import jax
 
 from bertjax.checking import findings, made_up
+from bertjax.checking.context import Context, OwnRun
 from bertjax.checking.findings import FAIL, PASS, WARN, Finding
-from bertjax.checking.session import OwnRun, Session
 from bertjax.data.sampling.tfrecords import Records
-from bertjax.planning import compiling
+from bertjax.planning import ASSUMED_MFU, compiling
 from bertjax.pretraining import recipe
 from bertjax.pretraining.inputs import open_inputs
 from bertjax.pretraining.placement import Placement
@@ -21,7 +21,6 @@ from bertjax.training import interruptions, sharding, state, step
 from bertjax.training.workdir import Workdir
 
 _GIB = 2**30
-_PLANNED_MFU = 0.4  # What `plan` assumes unless it is told otherwise.
 _LONGEST_STEP_SECONDS = 20  # At the devices' peak. A longer one is not tried.
 _TIMED_SECONDS = 5
 _MOST_TIMED_STEPS = 20
@@ -34,9 +33,9 @@ class _Measured(NamedTuple):
     is_finite: bool
 
 
-def check_config(session: Session) -> Finding:
+def check_config(context: Context) -> Finding:
     """Does what `train` does before it writes anything."""
-    settings, workdir = session.request.settings, session.request.workdir
+    settings, workdir = context.request.settings, context.request.workdir
     assert settings is not None and workdir is not None
     opened = []
 
@@ -49,12 +48,12 @@ def check_config(session: Session) -> Finding:
     (inputs,) = opened
     run_recipe = recipe.build(settings, inputs.model, records_length)
     placement = Placement.here(settings.run, run_recipe)
-    session.own_run = OwnRun(inputs, run_recipe, placement)
+    context.own_run = OwnRun(inputs, run_recipe, placement)
     return Finding(PASS, f"Its inputs open, and its batch splits over the mesh: {placement.describe_mesh()}.")
 
 
-def check_step(session: Session) -> Finding:
-    own = session.own_run
+def check_step(context: Context) -> Finding:
+    own = context.own_run
     assert own is not None
     placement = own.placement
     peak_flops = hosts.first(lambda: hardware.peak_flops(placement.mesh, placement.execution.dtype))
@@ -67,7 +66,7 @@ def check_step(session: Session) -> Finding:
             found = Finding(WARN, f"not tried, since a step would take over {least_seconds:,.0f} seconds. {advice}")
         else:
             measured = _measure(own, phase)
-            session.step_seconds[phase.number] = measured.seconds
+            context.step_seconds[phase.number] = measured.seconds
             found = _judge(measured, phase, placement, peak_flops)
         by_phase.append(found._replace(detail=f"{title} {found.detail}"))
     return findings.together(by_phase)
@@ -115,10 +114,10 @@ def _judge(measured: _Measured, phase: Phase, placement: Placement, peak_flops: 
     detail = (
         f"{measured.memory / _GIB:.2f} of a device's {device_bytes / _GIB:.1f} GiB, {tokens_per_second:,.0f} tokens/s, "
         f"MFU {mfu:.1%}. `plan` estimates {planned_bytes / _GIB:.2f} GiB, and "
-        f"{tokens_per_second * _PLANNED_MFU / mfu:,.0f} tokens/s at the MFU of {_PLANNED_MFU:.0%} that it assumes."
+        f"{tokens_per_second * ASSUMED_MFU / mfu:,.0f} tokens/s at the MFU of {ASSUMED_MFU:.0%} that it assumes."
     )
     if measured.memory > _NEARLY_FULL * device_bytes:
         return Finding(WARN, f"{detail} Memory is nearly full; raise --config.accumulation.")
-    if device.platform != "cpu" and mfu < _PLANNED_MFU / 2:
+    if device.platform != "cpu" and mfu < ASSUMED_MFU / 2:
         return Finding(WARN, f"{detail} Give `plan` --mfu={mfu:.2g} for the hours; more rows a device may be faster.")
     return Finding(PASS, detail)

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 
 from bertjax.checking import findings, report, scratch
+from bertjax.checking.context import Context, Request
 from bertjax.checking.findings import FAIL, PASS, SKIPPED, WARN, Finding
-from bertjax.checking.session import Request, Session
 from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError
 from bertjax.system import cluster, hosts
 
@@ -30,25 +30,25 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class Check:
     name: str
-    run: Callable[[Session], Finding]
+    run: Callable[[Context], Finding]
     advice: str  # What to do if it raises.
     needs: tuple[str, ...] = ()  # Earlier checks. It is skipped unless they passed or only warned.
 
 
-def _lazily(module: str, function: str) -> Callable[[Session], Finding]:
-    return lambda session: getattr(importlib.import_module(f"bertjax.checking.{module}"), function)(session)
+def _lazily(module: str, function: str) -> Callable[[Context], Finding]:
+    return lambda context: getattr(importlib.import_module(f"bertjax.checking.{module}"), function)(context)
 
 
-def _config(session: Session) -> Finding:
-    if session.request.settings is None:
-        return Finding(SKIPPED, session.request.why_no_settings)
-    return _lazily("own_step", "check_config")(session)
+def _config(context: Context) -> Finding:
+    if context.request.settings is None:
+        return Finding(SKIPPED, context.request.why_no_settings)
+    return _lazily("own_step", "check_config")(context)
 
 
-def _workdir(session: Session) -> Finding:
-    if session.scratch is None:
+def _workdir(context: Context) -> Finding:
+    if context.scratch is None:
         return Finding(SKIPPED, "No --workdir was given.")
-    return _lazily("storage", "check_write")(session)
+    return _lazily("storage", "check_write")(context)
 
 
 _REINSTALL = "Install bertjax again, with the `tpu` or `cuda` extra that suits this machine, or try another machine."
@@ -88,7 +88,7 @@ def check(request: Request, cluster_flags: argparse.Namespace) -> None:
     with tempfile.TemporaryFile(buffering=0) as file, scratch.reserve(request.workdir) as folder:
         journal = report.Journal(file)
         try:
-            interruption = _run_on_all_hosts(Session(request, journal, folder), cluster_flags)
+            interruption = _run_on_all_hosts(Context(request, journal, folder), cluster_flags)
         finally:
             if request.output:
                 report.write(request.output, journal)
@@ -100,9 +100,9 @@ def check(request: Request, cluster_flags: argparse.Namespace) -> None:
     log.info("No check failed.")
 
 
-def _run_on_all_hosts(session: Session, cluster_flags: argparse.Namespace) -> Retry | None:
+def _run_on_all_hosts(context: Context, cluster_flags: argparse.Namespace) -> Retry | None:
     """Records why the checks ended early, if they did. Returns that reason if it is one that passes."""
-    journal = session.journal
+    journal = context.journal
 
     def conclude(name: str, finding: Finding) -> None:
         earlier = journal.findings().get(name)
@@ -112,7 +112,7 @@ def _run_on_all_hosts(session: Session, cluster_flags: argparse.Namespace) -> Re
         report.show(name, finding)
 
     try:
-        cluster.run(cluster_flags, lambda: _run_checks(session))
+        cluster.run(cluster_flags, lambda: _run_checks(context))
         return None
     except cluster.NeverJoined as error:
         conclude("hosts", Finding(FAIL, f"{error} {_NEVER_JOINED}"))
@@ -131,28 +131,28 @@ def _run_on_all_hosts(session: Session, cluster_flags: argparse.Namespace) -> Re
     return interruption
 
 
-def _run_checks(session: Session) -> None:
+def _run_checks(context: Context) -> None:
     for one in CHECKS:
-        session.journal.begin(one.name)
+        context.journal.begin(one.name)
         with _watching_for_a_hang(one.name):
-            own = _attempt(one, session)
-            session.journal.record(one.name, own)  # It stands if the other hosts never answer.
+            own = _attempt(one, context)
+            context.journal.record(one.name, own)  # It stands if the other hosts never answer.
             seconds = _SECONDS_AFTER_FAILURE if own.status == FAIL else hosts.PATIENT_SECONDS
             by_host = hosts.exchange(f"check/{one.name}", own._asdict(), seconds)
         agreed = findings.worst_of_hosts([Finding(**fields) for fields in by_host])
-        session.journal.record(one.name, agreed)
+        context.journal.record(one.name, agreed)
         report.show(one.name, agreed)
 
 
-def _attempt(one: Check, session: Session) -> Finding:
-    earlier = session.journal.findings()
+def _attempt(one: Check, context: Context) -> Finding:
+    earlier = context.journal.findings()
     for name in one.needs:
         if earlier[name].status == SKIPPED:
             return earlier[name]
         if earlier[name].status not in (PASS, WARN):
             return Finding(SKIPPED, f"The {name} check failed.")
     try:
-        return one.run(session)
+        return one.run(context)
     except ModuleNotFoundError as error:
         return findings.missing_package(error)
     except Exception as error:  # Finding out what goes wrong is the point, so nothing may end the other checks.

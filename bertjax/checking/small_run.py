@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from bertjax.checking import devices, made_up
+from bertjax.checking.context import Context
 from bertjax.checking.findings import FAIL, PASS, SKIPPED, Finding
-from bertjax.checking.session import Session
 from bertjax.model import axes, parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import INPUTS
@@ -40,7 +40,7 @@ def initial_params() -> Params:
     return parameters.initialize(parameters.pretraining_shapes(MODEL, next_sentence=False), MODEL, seed=0)
 
 
-def check_against_cpu(session: Session) -> Finding:
+def check_against_cpu(context: Context) -> Finding:
     mesh = devices.whole_mesh()
     platform = mesh.local_devices[0].platform
     if platform == "cpu" and mesh.size == 1:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from bertjax.checking import devices, small_run
+from bertjax.checking.context import Context, OwnRun
 from bertjax.checking.findings import FAIL, PASS, WARN, Finding
-from bertjax.checking.session import OwnRun, Session
 from bertjax.system import cache, files, hosts
 from bertjax.training import sharding, state, workdir
 
@@ -17,9 +17,9 @@ _PROBE_BYTES = 1 << 20
 _LITTLE_ROOM = 1 * _GB
 
 
-def check_write(session: Session) -> Finding:
-    session.scratch = hosts.first(lambda: session.scratch)
-    folder = scratch_folder(session)
+def check_write(context: Context) -> Finding:
+    context.scratch = hosts.first(lambda: context.scratch)
+    folder = scratch_folder(context)
 
     def write_and_read() -> bool:
         file = folder / f"host-{hosts.index()}"
@@ -36,14 +36,14 @@ def check_write(session: Session) -> Finding:
     return Finding(PASS, "Each host wrote, read and deleted a file.")
 
 
-def check_checkpoint(session: Session) -> Finding:
+def check_checkpoint(context: Context) -> Finding:
     from bertjax.training.checkpoints import Checkpoints  # Only this check needs Orbax.
 
     mesh = devices.whole_mesh()
     params = small_run.initial_params()
     with jax.set_mesh(mesh):
         saved = state.initial(params, mesh)
-        checkpoints = Checkpoints(scratch_folder(session) / "checkpoints", keep=1)
+        checkpoints = Checkpoints(scratch_folder(context) / "checkpoints", keep=1)
         checkpoints.save(1, saved)
         checkpoints.finish(1, saved)
         restored = checkpoints.restore(state.shapes(params, mesh))
@@ -54,19 +54,19 @@ def check_checkpoint(session: Session) -> Finding:
     return Finding(FAIL, "A checkpoint did not come back as it was saved. Choose a --workdir on other storage.")
 
 
-def check_room(session: Session) -> Finding:
-    folder = scratch_folder(session)
+def check_room(context: Context) -> Finding:
+    folder = scratch_folder(context)
     if files.is_remote(folder):
         return _room_for_the_cache()
     free = shutil.disk_usage(folder).free
     found = f"{free / _GB:,.1f} GB are free."
     advice = "Free some space, or choose another --workdir."
-    if session.own_run is None:
+    if context.own_run is None:
         return Finding(WARN, f"{found} {advice}") if free < _LITTLE_ROOM else Finding(PASS, found)
 
-    model = _model_bytes(session.own_run)
+    model = _model_bytes(context.own_run)
     checkpoint = 3 * model  # With Adam's two moments.
-    needed = _most_checkpoints(session.own_run) * checkpoint + model
+    needed = _most_checkpoints(context.own_run) * checkpoint + model
     found += f" The run's checkpoints and model take up to {needed / _GB:,.2f} GB, besides its token store."
     if free < checkpoint:
         return Finding(FAIL, f"{found} Not even one checkpoint fits. {advice}")
@@ -75,9 +75,9 @@ def check_room(session: Session) -> Finding:
     return Finding(PASS, found)
 
 
-def scratch_folder(session: Session) -> files.Path:
-    assert session.scratch is not None
-    return files.path(session.scratch)
+def scratch_folder(context: Context) -> files.Path:
+    assert context.scratch is not None
+    return files.path(context.scratch)
 
 
 def _room_for_the_cache() -> Finding:

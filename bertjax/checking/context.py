@@ -33,7 +33,7 @@ class OwnRun:
 
 
 @dataclasses.dataclass
-class Session:
+class Context:
     request: Request
     journal: Journal
     scratch: str | None  # The folder to write in. The workdir's check makes it the same on all hosts.
