@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 from bertjax import vocab
-from bertjax.interop import growth, loader, tensors
+from bertjax.interop import growth, huggingface, loader, tensors
+from bertjax.text import kinds
 
 WORDS = ["cats", "mats", "hellos", "dog", "xy", "Ω"]
 
@@ -60,6 +63,7 @@ def test_new_words_first_take_a_padded_tables_spare_rows(make):
         ("--extend MODEL --corpus CORPUS --size 10", "has 74 pieces"),
         ("--extend MODEL --words CORPUS", "line 1: 'The cats"),
         ("--extend MODEL", "Give both"),
+        ("--extend MODEL --words CORPUS --kind bpe", "leave --kind out"),
         ("--corpus CORPUS", "Give both"),
         ("--corpus CORPUS --size 60 --words CORPUS", "need --extend"),
     ],
@@ -68,3 +72,23 @@ def test_bad_requests_write_nothing(command, folder, corpus, tmp_path, flags, me
     words = [{"MODEL": folder, "CORPUS": corpus}.get(word, word) for word in flags.split()]
     code, _, log = command(vocab, *words, "--output", tmp_path / "out")
     assert code == 1 and message in log and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_other_kinds_are_learned_and_then_extended(make, command, corpus, tmp_path, kind):
+    assert command(vocab, "--corpus", corpus, "--kind", kind, "--size", 320, "--output", tmp_path / "vocab")[0] == 0
+    tokenizer = loader.load_tokenizer(tmp_path / "vocab/tokenizer.json")
+    assert (kinds.name_of(tokenizer), len(tokenizer)) == (kind, 320)
+    old = dataclasses.replace(make(vocab_size=320), tokenizer=tokenizer)
+    huggingface.save(old, tmp_path / "model")
+
+    (tmp_path / "words.txt").write_text("zebra\nmatter\n")
+    (tmp_path / "more.txt").write_text("The theatre, the theatre.\n")
+    flags = ["--extend", tmp_path / "model", "--words", tmp_path / "words.txt", "--corpus", tmp_path / "more.txt"]
+    first, second, *_ = tokenizer.unused_ids()
+    for name, more, ids in [("appended", [], [320, 321]), ("filled", ["--fill-unused"], [first, second])]:
+        assert command(vocab, *flags, *more, "--size", 322, "--output", tmp_path / name)[0] == 0
+        new = loader.load(tmp_path / name)
+        assert new.tokenizer.encode_continuation("matter theatre") == ids
+        rows, grown = (bundle.params["encoder"]["embeddings"]["word"] for bundle in (old, new))
+        np.testing.assert_allclose(grown[ids[0]], rows[tokenizer.encode_continuation("matter")].mean(axis=0))

@@ -1,6 +1,7 @@
 """The older formats, SentencePiece models and vocab.json with merges.txt, as the content of a tokenizer.json."""
 
 import base64
+import re
 from typing import Any
 
 from bertjax.errors import UserError
@@ -16,6 +17,8 @@ SENTENCEPIECE_NAMES = ("sentencepiece.bpe.model", "spiece.model", "spm.model")  
 SENTENCEPIECE_ENDINGS = (".model", ".spm")
 
 _SENTENCEPIECE_RESERVED = 3  # <unk>, <s> and </s>, which XLM-R replaces with four of its own.
+# ALBERT's own code splits a comma from the digit before it. Its released tokenizer.json does so with this penalty.
+_DIGIT_AND_COMMA, _PENALTY = re.compile(r"\d,$"), 100
 
 
 def read_bpe(file: files.Path, folder: Folder) -> Json:
@@ -47,6 +50,8 @@ def read_sentencepiece(file: files.Path, folder: Folder, known: TokenizerClass |
         reserved = [special.cls, special.pad, special.sep, special.unk]
         vocab = [*([token, 0.0] for token in reserved), *vocab[_SENTENCEPIECE_RESERVED:], [special.mask, 0.0]]
         unk_id = reserved.index(special.unk)
+    if known is classes.ALBERT:
+        vocab = [[piece, score - _PENALTY if _DIGIT_AND_COMMA.search(piece) else score] for piece, score in vocab]
 
     controls = {piece.piece for piece in proto.pieces if piece.type == piece.CONTROL}
     added = [AddedToken(piece_id, piece) for piece_id, (piece, _) in enumerate(vocab) if piece in controls]

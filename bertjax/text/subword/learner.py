@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import string
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 import tokenizers
@@ -27,7 +28,8 @@ _BPE_WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?[\p{L}\p{M}]+| ?\p{N}+| ?[^\s\p{L}\p{M}\
 _LONGEST_WORD = 256  # Characters. Both trainers are slow on longer ones, which are cut.
 _TOO_LONG = re.compile(rf"\S{{{_LONGEST_WORD}}}")
 _RARE = 1e-6  # A character with less than this share of the text gets no Unigram piece.
-_SENTENCEPIECE_MARKS = {spelling.METASPACE, "▅", "\0"}  # Which its trainer does not take as text.
+_WORD_END = "\ue000"  # A private-use character, which SentencePiece joins to no letter.
+_SENTENCEPIECE_MARKS = {spelling.METASPACE, "▅", "\0", _WORD_END}  # Which its trainer does not take as text.
 _NO_WORDS = "The corpus has no words to learn a vocabulary from."
 
 log = logging.getLogger(__name__)
@@ -131,11 +133,11 @@ def _train_sentencepiece(words: Iterable[tuple[str, int]], size: int) -> dict[st
 
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(f"{word}\t{count}" for word, count in words),
+        sentence_iterator=(f"{word}\t{count}" for word, count in _with_endings(words)),
         input_format="tsv",
         model_writer=model,
         model_type="unigram",
-        vocab_size=size + 1,  # Its own <unk> comes first.
+        vocab_size=size + 2,  # Its own <unk>, which comes first, and the mark of a word's end.
         hard_vocab_limit=False,
         bos_id=-1,
         eos_id=-1,
@@ -145,7 +147,21 @@ def _train_sentencepiece(words: Iterable[tuple[str, int]], size: int) -> dict[st
         minloglevel=2,
     )
     learned = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    return {learned.id_to_piece(index): learned.get_score(index) for index in range(1, learned.get_piece_size())}
+    scored = {learned.id_to_piece(index): learned.get_score(index) for index in range(1, learned.get_piece_size())}
+    pieces = [piece for piece in scored if _WORD_END not in piece]
+    pieces.sort(key=lambda piece: len(piece) > 1)  # If one is too many, it must not be a character.
+    kept = set(pieces[:size])
+    return {piece: score for piece, score in scored.items() if piece in kept}
+
+
+def _with_endings(words: Iterable[tuple[str, int]]) -> Iterator[tuple[str, int]]:
+    """Gives each repeated word a second ending. SentencePiece proposes only pieces that it sees go on in two ways."""
+    for word, count in words:
+        if count > 1 and unicodedata.category(word[-1]).startswith(("L", "M")):
+            yield word, count - 1
+            yield word + _WORD_END, 1
+        else:
+            yield word, count
 
 
 def _unused(count: int, size: int) -> list[str]:

@@ -64,8 +64,8 @@ class Subword(Growable):
         """The id that follows the model's last piece."""
 
     @abc.abstractmethod
-    def _model_with(self, pieces: Sequence[str], words: Mapping[int, str]) -> Json:
-        """The "model" of tokenizer.json with all these pieces, in which each of the new `words` is a single one."""
+    def _model_with(self, pieces: Sequence[str], new_ids: Sequence[int]) -> Json:
+        """The "model" of tokenizer.json with all these pieces, in which no new one would be split."""
 
     def _list_pieces(self) -> tuple[str, ...]:
         for token in self.added:  # The library numbers them itself, whatever the file says.
@@ -127,54 +127,52 @@ class Subword(Growable):
         normalizer = self._library.normalizer
         return normalizer.normalize_str(text) if normalizer else text
 
-    # Adding words. A new word is one piece where it follows a space.
-
-    def _spell(self, word: str) -> list[str]:
-        """The stretches that a normalised word is cut into before it meets the pieces, in the pieces' spelling."""
-        return [part for part, _ in self._library.pre_tokenizer.pre_tokenize_str(self.as_continuation(word))]
+    # Adding words. A new word is one piece where it follows a space, or anywhere in a script without spaces.
 
     def normalize_word(self, text: str) -> str:
         word = self._normalize(tokenizer_file.encodable(text)).strip()
-        if word and len(self._spell(word)) > 1:
-            parts = [self._library.decoder.decode([part]).strip() for part in self._spell(word)]
-            raise UserError(
-                f"{text.strip()!r:.80} can never be one token, as this tokenizer first splits it. "
-                f"List its parts instead: {' '.join(parts):.80}"
-            )
+        if word and (reason := self._why_never_a_piece(word)):
+            raise UserError(f"{text.strip()!r:.80} can never be one token, as {reason}")
         return word
 
     def count_words(self, texts: Iterable[str]) -> Mapping[str, int]:
         words: collections.Counter[str] = collections.Counter()
         for plain, count in _PLAIN_WORDS.count_words(texts).items():
             word = self._normalize(tokenizer_file.encodable(plain)).strip()
-            if word and len(self._spell(word)) == 1:
+            if word and not self._why_never_a_piece(word):
                 words[word] += count
         return words
 
     def has_word(self, word: str) -> bool:
-        ids = self.encode_continuation(word)
-        is_piece = self._library.token_to_id("".join(self._spell(word))) is not None
-        is_added = any(word == token.content for token in self.added)
-        return is_piece or is_added or (len(ids) == 1 and self.unk_id not in ids)
+        if any(word == token.content for token in self.added):
+            return True
+        return self._library.token_to_id(self._as_piece(word)) is not None
 
     def unused_ids(self) -> list[int]:
-        return [
-            index for index, piece in enumerate(self.pieces) if UNUSED.fullmatch(piece) and not self.is_special[index]
-        ]
+        unused = [piece_id for piece_id, piece in enumerate(self.pieces) if UNUSED.fullmatch(piece)]
+        return [piece_id for piece_id in unused if not self.is_special[piece_id]]
 
     def with_words(self, words: Mapping[int, str]) -> Self:
         # Added tokens become pieces too, since the library numbers any others from the last piece on.
-        by_id = dict(enumerate(self.pieces))
-        for piece_id, word in words.items():
-            by_id[piece_id] = "".join(self._spell(word))
-        model = self._model_with([by_id[piece_id] for piece_id in range(len(by_id))], words)
+        by_id = dict(enumerate(self.pieces)) | {piece_id: self._as_piece(word) for piece_id, word in words.items()}
+        model = self._model_with([by_id[piece_id] for piece_id in range(len(by_id))], new_ids=list(words))
         added = [token.to_json() for token in self.added if token.id not in words]
-        grown = type(self)(self.content | {"model": model, "added_tokens": added}, self.special, self.carried)
-        for piece_id, word in words.items():
-            if grown.encode_continuation(word) != [piece_id]:
-                pieces = " ".join(grown.tokens(grown.encode_continuation(word)))
-                raise UserError(f"{word!r} cannot be added: this tokenizer would still split it, as {pieces}.")
-        return grown
+        return type(self)(self.content | {"model": model, "added_tokens": added}, self.special, self.carried)
+
+    def _parts(self, word: str) -> list[str]:
+        """The stretches that a normalised word is cut into before it meets the pieces, in the pieces' spelling."""
+        return [part for part, _ in self._library.pre_tokenizer.pre_tokenize_str(self.as_continuation(word))]
+
+    def _as_piece(self, word: str) -> str:
+        piece = "".join(self._parts(word))
+        return piece.removeprefix(spelling.METASPACE) if spelling.is_unspaced(word[0]) else piece
+
+    def _why_never_a_piece(self, word: str) -> str | None:
+        parts = self._parts(word)
+        if len(parts) > 1:
+            readable = " ".join(self._library.decoder.decode([part]).strip() for part in parts)
+            return f"this tokenizer first splits it. List its parts instead: {readable:.80}"
+        return None
 
 
 class Bpe(Subword):
@@ -188,10 +186,15 @@ class Bpe(Subword):
     def model_size(model: Json) -> int:
         return max(model["vocab"].values(), default=-1) + 1
 
-    def _model_with(self, pieces: Sequence[str], words: Mapping[int, str]) -> Json:
+    def _model_with(self, pieces: Sequence[str], new_ids: Sequence[int]) -> Json:
         # Merges would need a piece, and so a row, for every step. `ignore_merges` looks the whole word up first.
         vocab = {piece: piece_id for piece_id, piece in enumerate(pieces) if piece}
         return self.content["model"] | {"vocab": vocab, "ignore_merges": True}
+
+    def _why_never_a_piece(self, word: str) -> str | None:
+        if spelling.is_unspaced(word[0]):
+            return "BPE finds a new word only between spaces, and this script has none."
+        return super()._why_never_a_piece(word)
 
 
 class Unigram(Subword):
@@ -205,15 +208,15 @@ class Unigram(Subword):
     def model_size(model: Json) -> int:
         return len(model["vocab"])
 
-    def _model_with(self, pieces: Sequence[str], words: Mapping[int, str]) -> Json:
+    def _model_with(self, pieces: Sequence[str], new_ids: Sequence[int]) -> Json:
         """A new word is just likelier than its old spelling, so that the pieces of other words change little."""
         scores = [score for _, score in self.content["model"]["vocab"]]
         lowest = min(scores)
         scores += [lowest] * (len(pieces) - len(scores))
-        for piece_id, word in words.items():
-            old_ids = self.encode_continuation(word)
+        for piece_id in new_ids:
+            old_ids = [token.id for token in self._library.model.tokenize(pieces[piece_id])]
             old_score = sum(lowest if old_id == self.unk_id else scores[old_id] for old_id in old_ids)
-            scores[piece_id] = max(old_score, lowest) + _SCORE_MARGIN * len(word)
+            scores[piece_id] = max(old_score, lowest) + _SCORE_MARGIN * len(pieces[piece_id])
         return self.content["model"] | {"vocab": [list(entry) for entry in zip(pieces, scores, strict=True)]}
 
 

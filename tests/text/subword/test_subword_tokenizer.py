@@ -115,3 +115,11 @@ def test_new_words_are_single_pieces_and_other_text_is_unchanged(subword, senten
 def test_two_words_are_never_one_piece(subword):
     with pytest.raises(UserError, match="List its parts instead: old mill"):
         subword.normalize_word("old mill")
+
+
+def test_only_unigram_takes_new_words_in_a_script_without_spaces(learned):
+    bpe, unigram = learned("bpe"), learned("unigram")
+    assert len(unigram) in unigram.with_words({len(unigram): "明日"}).encode("友達明日映画").ids
+    assert bpe.count_words(["明 miller"]) == {"miller": 1}
+    with pytest.raises(UserError, match="this script has none"):
+        bpe.normalize_word("明日")
