@@ -47,7 +47,9 @@ def read(subclass: type[T], file: files.Path, casing: Casing) -> T:
 
     # As in transformers, a special token that is no piece gets the next id.
     next_id = max([subclass.model_size(model), *(token.id + 1 for token in added.values())])
-    roles = {token: {"content": token, "special": True, "lstrip": token == special.mask} for token in special}
+    roles = {token: {"content": token, "special": True} for token in special}
+    if subclass.algorithm == "BPE":  # As in the released RoBERTa, or the space before a mask would be a piece.
+        roles[special.mask]["lstrip"] = True
     for token, fields in (roles | folder.named_tokens()).items():
         if token not in ids and token in special:
             if not known:
