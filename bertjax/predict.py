@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from bertjax.data.labelled import inputs
-from bertjax.inference import command, model, pretrained
+from bertjax.inference import command, embedding, model
 from bertjax.system import cli
 
 
@@ -44,8 +44,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--max-length", type=int, metavar="N", help="truncate to this many tokens; default: the model's limit")
     add("--top-k", type=int, metavar="N", help="fill-mask: guesses for each mask, default 5; answer: list the N best")
     add("--null-threshold", type=float, metavar="X", help="answer: give none when that scores X above the best span")
-    add("--pooling", choices=pretrained.POOLINGS, help="embed: default: the model's own setting, else mean")
+    add("--pooling", choices=embedding.POOLINGS, help="embed: default: the model's own setting, else mean")
     add("--normalize", action=argparse.BooleanOptionalAction, help="embed: scale to length 1")
+    add("--prompt", metavar="NAME", help="embed: put the model's prompt of this name, such as query, before each text")
     add("--layers", type=_integers, metavar="I,J", help="features: default: -1,-2,-3,-4")
     cli.add_casing(parser)
     words = list(argv)

@@ -2,18 +2,26 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from bertjax.data.labelled.inputs import Input
 from bertjax.data.rows import Example
 from bertjax.errors import UserError, some
 from bertjax.inference import chunks
 from bertjax.inference.loaded import Loaded, Mode, Result
+from bertjax.interop.bundle import CrossEncoder
 from bertjax.tasks import table
 from bertjax.tasks.task import Predictor, Setup, pick
 
 _CHARACTERS_PER_TOKEN = 4
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {  # By the name of PyTorch's class.
+    "Identity": lambda scores: scores,
+    "Sigmoid": lambda scores: np.exp(-np.logaddexp(0, -scores.astype(np.float64))),
+    "Tanh": np.tanh,
+}
 
 
 def modes() -> dict[str, Mode]:
@@ -44,11 +52,37 @@ def predictors(kind: str, models: Sequence[Loaded], max_length: int | None = Non
                 f"{name} has the labels {some(saved.labels)}, and model 1 has {some(members[0].setup.labels)}. "
                 "The models of an ensemble need the same labels."
             )
-        length = model.length_limit(max_length, saved.settings.get("max_length", task.usual_length))
+        reranker = model.bundle.cross_encoder or CrossEncoder()
+        usual_length = reranker.max_length or saved.settings.get("max_length", task.usual_length)
+        length = model.length_limit(max_length, usual_length)
         settings = task.with_options(pick(task.settings_class, saved.settings, max_length=length), **options)
         setup = Setup(model.tokenizer, saved.labels, settings, model.config.causal)
-        members.append(Predictor(setup, model.network.task_logits))
+        activation = _activation(reranker, len(saved.labels), name)
+        members.append(Predictor(setup, functools.partial(_activated, activation, model.network.task_logits)))
     return members
+
+
+def _activation(reranker: CrossEncoder, outputs: int, name: str) -> Callable[[np.ndarray], np.ndarray]:
+    """What a sentence-transformers folder says to do to a score. Several outputs are classes, and get a softmax."""
+    _, _, class_name = (reranker.activation or "Identity").rpartition(".")
+    problem = reranker.problem
+    if reranker.prompts.get(reranker.default_prompt or ""):
+        problem = "a default prompt"
+    if class_name not in _ACTIVATIONS or (outputs > 1 and class_name != "Identity"):
+        problem = f"the activation {reranker.activation} on {outputs} output(s)"
+    if problem:
+        raise UserError(
+            f"{name} is a CrossEncoder with {problem}, which bertjax cannot follow. Run it with sentence-transformers."
+        )
+    return _ACTIVATIONS[class_name]
+
+
+def _activated(
+    activation: Callable[[np.ndarray], np.ndarray],
+    logits: Callable[[Sequence[Example]], list[np.ndarray]],
+    examples: Sequence[Example],
+) -> list[np.ndarray]:
+    return [activation(values) for values in logits(examples)]
 
 
 def _run(

@@ -1,18 +1,19 @@
 """Each head as a pure function for `runner.Runner`. Those that compare equal share their compilations."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from bertjax.interop.bundle import Embedding
 from bertjax.model import heads
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
-from bertjax.model.head_config import Head, Output
-from bertjax.model.layers import Batch
+from bertjax.model.layers import ACTIVATE, Batch, gather
 from bertjax.model.parameters import Params
-from bertjax.model.task_heads import TaskNetwork
+from bertjax.model.task_heads import TaskNetwork, membership
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +38,12 @@ class _Pretrained:
         if self.config.type_vocab_size >= 2:
             return batch
         return {**batch, "token_type_ids": jnp.zeros_like(batch["token_type_ids"])}
+
+    def piece_logits(self, params: Params, hidden: jax.Array) -> Any:
+        """The masked-LM head on the last layer's vectors, over the padded vocabulary."""
+        transformed = heads.Transform(self.config, self.execution).apply({"params": params["transform"]}, hidden)
+        table = params["encoder"]["embeddings"]["word"]
+        return heads.VocabularyProjection(self.config).apply({"params": params["masked_lm"]}, transformed, table)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,30 +72,76 @@ class Layers(_Pretrained):
 
 @dataclasses.dataclass(frozen=True)
 class TextVectors(_Pretrained):
-    """[rows, examples, hidden]"""
+    """[rows, examples, width], by the steps of sentence-transformers and in their order."""
 
-    pooling: str
-    normalize: bool
+    embedding: Embedding
+    skipped: int = 0  # How many of each example's first tokens are left out of the pooling.
     pools = True
 
     def __call__(self, params: Params, batch: Batch) -> jax.Array:
-        network = TaskNetwork(self.config, Output(size=None, pools=True), Head(self.pooling), self.execution)
-        vectors: Any = network.apply({"params": params}, self.inputs(batch))
-        if not self.normalize:
-            return vectors
-        return vectors / jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+        vectors = self._pooled(params, self.inputs(batch))
+        for layer in self.embedding.dense:
+            vectors = ACTIVATE[layer.activation](vectors @ layer.kernel + layer.bias)
+        if self.embedding.normalize:
+            vectors /= jnp.maximum(jnp.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+        return vectors[..., : self.embedding.truncate_dim]
+
+    def _pooled(self, params: Params, batch: Batch) -> Any:
+        encode: Any = functools.partial(Encoder(self.config, self.execution).apply, {"params": params["encoder"]})
+        firsts = jnp.minimum(batch["first_positions"] + self.skipped, batch["last_positions"])
+        if self.embedding.poolings == ["cls"]:  # The last layer then computes only those tokens.
+            return encode(batch, positions=firsts).astype(jnp.float32)
+
+        hidden = encode(batch).astype(jnp.float32)
+        inside = membership({**batch, "first_positions": firsts})
+        counts = inside.sum(-1, keepdims=True)
+        ranks = inside * (batch["position_ids"][:, None] + 1)
+        by_name = {
+            "cls": lambda: gather(hidden, firsts),
+            "lasttoken": lambda: gather(hidden, batch["last_positions"]),
+            "max": lambda: jnp.where(inside[..., None], hidden[:, None], -jnp.inf).max(axis=2),
+            "mean": lambda: (inside / counts) @ hidden,
+            "mean_sqrt_len_tokens": lambda: (inside / jnp.sqrt(counts)) @ hidden,
+            "weightedmean": lambda: (ranks / ranks.sum(-1, keepdims=True)) @ hidden,
+        }
+        return jnp.concatenate([by_name[name]() for name in self.embedding.poolings], axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
-class NextSentence(_Pretrained):
-    """[rows, examples, 2]: the probabilities that the second text does and does not follow the first."""
+class NextSentenceLogits(_Pretrained):
+    """[rows, examples, 2]: that the second text does and does not follow the first."""
 
     pools = True
 
     def __call__(self, params: Params, batch: Batch) -> jax.Array:
         inputs = {**self.inputs(batch), "cls_positions": batch["first_positions"]}
         outputs: Any = heads.PreTraining(self.config, self.execution).apply({"params": params}, inputs)
-        return jax.nn.softmax(outputs["next_sentence"])
+        return outputs["next_sentence"]
+
+
+@dataclasses.dataclass(frozen=True)
+class NextSentence(NextSentenceLogits):
+    """The same as probabilities."""
+
+    def __call__(self, params: Params, batch: Batch) -> jax.Array:
+        return jax.nn.softmax(super().__call__(params, batch))
+
+
+@dataclasses.dataclass(frozen=True)
+class PieceLogits(LastLayer):
+    """[rows, length, vocabulary]: the masked-LM head at every token."""
+
+    def __call__(self, params: Params, batch: Batch) -> jax.Array:
+        return self.piece_logits(params, super().__call__(params, batch))[..., : self.config.vocab_size]
+
+
+@dataclasses.dataclass(frozen=True)
+class ReplacedLogits(LastLayer):
+    """[rows, length]: ELECTRA's discriminator."""
+
+    def __call__(self, params: Params, batch: Batch) -> Any:
+        head = heads.Discriminator(self.config, self.execution)
+        return head.apply({"params": params["discriminator"]}, super().__call__(params, batch))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +152,5 @@ class BestPieces(_Pretrained):
     count: int
 
     def __call__(self, params: Params, hidden: jax.Array) -> Any:
-        transformed = heads.Transform(self.config, self.execution).apply({"params": params["transform"]}, hidden)
-        table = params["encoder"]["embeddings"]["word"]
-        logits: Any = heads.VocabularyProjection(self.config).apply({"params": params["masked_lm"]}, transformed, table)
+        logits = self.piece_logits(params, hidden)
         return jax.lax.top_k(jax.nn.softmax(logits[..., : self.pieces]), self.count)

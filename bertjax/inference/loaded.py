@@ -10,14 +10,17 @@ from bertjax.data.labelled.inputs import Input
 from bertjax.data.rows import Example
 from bertjax.errors import UserError
 from bertjax.inference import chunks
-from bertjax.interop.bundle import Bundle
+from bertjax.interop.bundle import Bundle, Change
+from bertjax.model.config import ModelConfig
 from bertjax.tasks import table
-from bertjax.text.tokenizer import Encoding
+from bertjax.text.tokenizer import Encoding, Tokenizer
 
 if TYPE_CHECKING:
     from bertjax.inference.network import Network
 
 Result = dict[str, Any]  # One line of `predict`'s output.
+
+_WEIGHTS_REPLACED = Change("Weights replaced from Python")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +39,43 @@ class Loaded:
 
     def __init__(self, bundle: Bundle, window_tokens: int = 1 << 15):
         self.bundle = bundle
-        self.config, self.tokenizer, self.params = bundle.config, bundle.tokenizer, bundle.params
         self.window_tokens = window_tokens  # The size of a chunk.
+
+    @property
+    def bundle(self) -> Bundle:
+        """The one home of the model's parts, so that assigning to any of them takes effect everywhere."""
+        return self._bundle
+
+    @bundle.setter
+    def bundle(self, bundle: Bundle) -> None:
+        self._bundle = bundle
+        vars(self).pop("network", None)  # It has the old weights.
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.bundle.config
+
+    @config.setter
+    def config(self, config: ModelConfig) -> None:
+        self.bundle = dataclasses.replace(self.bundle, config=config)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.bundle.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer) -> None:
+        self.bundle = dataclasses.replace(self.bundle, tokenizer=tokenizer)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """After changing an array in place, assign them again: the devices have a copy."""
+        return self.bundle.params
+
+    @params.setter
+    def params(self, params: dict[str, Any]) -> None:
+        history = self.bundle.history.then(_WEIGHTS_REPLACED)
+        self.bundle = dataclasses.replace(self.bundle, params=params, history=history)
 
     @functools.cached_property
     def network(self) -> "Network":

@@ -7,9 +7,9 @@ import numpy as np
 
 from bertjax.data.labelled.inputs import from_values
 from bertjax.errors import UserError
-from bertjax.inference import fine_tuned, pretrained
+from bertjax.inference import embedding, export, fine_tuned, pretrained
 from bertjax.inference.loaded import Loaded, Mode, Result
-from bertjax.interop import loader, publish
+from bertjax.interop import loader
 from bertjax.system import files
 
 
@@ -50,9 +50,10 @@ class Model(Loaded):
         return mode.run(self, from_values(inputs), **options)
 
     def embed(self, inputs: Iterable[Any], **options: Any) -> np.ndarray:
-        """[inputs, hidden], in float32."""
+        """[inputs, width], in float32."""
         vectors = [result["embedding"] for result in self.stream(inputs, "embed", **options)]
-        return np.array(vectors, np.float32).reshape(-1, self.config.hidden_size)
+        width = embedding.chosen(self, options.get("pooling")).width(self.config.hidden_size)
+        return np.array(vectors, np.float32).reshape(-1, width)
 
     def classify(self, inputs: Iterable[Any], **options: Any) -> list[Result]:
         return self.predict(inputs, "classify", **options)
@@ -68,6 +69,6 @@ class Model(Loaded):
     def tag(self, inputs: Iterable[Any], **options: Any) -> list[Result]:
         return self.predict(inputs, "tag", **options)
 
-    def save(self, folder: files.PathLike, to: str = "huggingface") -> None:
+    def save(self, folder: files.PathLike, to: str = "huggingface", int8: bool = False) -> None:
         """Writes a new folder, as `convert` does."""
-        publish.write(self.bundle, folder, to)
+        export.save(self.bundle, folder, to, int8)

@@ -11,7 +11,7 @@ from bertjax.data import rows
 from bertjax.data.rows import Example
 from bertjax.errors import UserError
 from bertjax.inference import forwards, runner
-from bertjax.interop.bundle import Bundle
+from bertjax.interop.bundle import Bundle, Embedding
 from bertjax.model import parameters
 from bertjax.model.axes import MESH_AXES
 from bertjax.model.config import Execution
@@ -47,9 +47,9 @@ class Network:
         """[length, indices, hidden] for each example. The first block is 0, and the last is -1."""
         return self._run(forwards.Layers(self.config, self.execution, indices), examples)
 
-    def text_vectors(self, examples: Sequence[Example], pooling: str, normalize: bool) -> list[np.ndarray]:
-        """[hidden] for each example."""
-        return self._run(forwards.TextVectors(self.config, self.execution, pooling, normalize), examples)
+    def text_vectors(self, examples: Sequence[Example], embedding: Embedding, skipped: int = 0) -> list[np.ndarray]:
+        """[width] for each example, whose first `skipped` tokens are left out of the pooling."""
+        return self._run(forwards.TextVectors(self.config, self.execution, embedding, skipped), examples)
 
     def next_sentence(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """The probabilities that the second text does and does not follow the first."""
@@ -69,14 +69,21 @@ class Network:
 
     def task_logits(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """What the fine-tuned head gives for each example, computed as `finetune` computes it."""
-        return self._runner.run(self.task_forward, self.params, examples)
+        return self.outputs(self.task_forward, examples)
+
+    def outputs(self, forward: runner.Forward, examples: Sequence[Example]) -> list[np.ndarray]:
+        """What any head gives for each example, in one shape of batch."""
+        return self._runner.run(forward, self.params, examples)
 
     @functools.cached_property
     def task_forward(self) -> forwards.TaskLogits:
+        return self.task_head(self.execution)
+
+    def task_head(self, execution: Execution) -> forwards.TaskLogits:
         saved = self._saved_task
         assert saved
         output = table.find(saved.kind).output(saved.labels)
-        network = TaskNetwork(self.config, output, pick(Head, saved.settings), self.execution)
+        network = TaskNetwork(self.config, output, pick(Head, saved.settings), execution)
         if missing := sorted(parameters.shapes(network, *POSITIONS).keys() - self.params.keys()):
             raise UserError(f"The model's head needs {missing[0]} weights, and it has none. Fine-tune it again.")
         return forwards.TaskLogits(network)

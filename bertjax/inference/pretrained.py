@@ -10,11 +10,10 @@ import numpy as np
 from bertjax.data.labelled.inputs import PAIR_SEPARATOR, Input
 from bertjax.data.rows import Example
 from bertjax.errors import UserError
+from bertjax.inference import embedding
 from bertjax.inference.loaded import Loaded, Mode, Result
-from bertjax.interop.bundle import Embedding
 from bertjax.text.tokenizer import Encoding, Tokenizer
 
-POOLINGS = ("cls", "mean")
 NEXT_SENTENCE_LABELS = ("is_next", "not_next")
 
 log = logging.getLogger(__name__)
@@ -77,36 +76,6 @@ def next_sentence(model: Loaded, inputs: Iterable[Input], max_length: int | None
     return model.results(model.examples(map(_require_pair, inputs), model.length_limit(max_length)), compute)
 
 
-def embed(
-    model: Loaded,
-    inputs: Iterable[Input],
-    max_length: int | None = None,
-    pooling: str | None = None,
-    normalize: bool | None = None,
-) -> Iterator[Result]:
-    own = model.bundle.embedding or Embedding()
-    if own.problem and pooling is None:
-        raise UserError(
-            f"This sentence-transformers model has {own.problem}, which bertjax cannot follow. Run it with "
-            "sentence-transformers, or choose --pooling to embed with its encoder alone."
-        )
-    chosen_pooling = pooling or own.pooling
-    normalizes = own.normalize if normalize is None else bool(normalize)
-    if chosen_pooling not in POOLINGS:
-        raise UserError(f"pooling={chosen_pooling!r} is not one of {', '.join(POOLINGS)}.")
-    if chosen_pooling == "cls" and model.config.causal:
-        raise UserError("In a left-to-right model the first token sees none of the text. Use --pooling mean.")
-
-    def compute(chunk: list[Example]) -> Iterator[Result]:
-        for vector in model.network.text_vectors(chunk, chosen_pooling, normalizes):
-            yield {"embedding": vector.copy()}  # A view would be read-only, and keep its whole batch alive.
-
-    def encode(text: str) -> Encoding:
-        return model.tokenizer.encode(text.lower() if own.lowercase else text)
-
-    return model.results(model.examples(inputs, model.length_limit(max_length, own.max_length), encode), compute)
-
-
 def features(
     model: Loaded, inputs: Iterable[Input], max_length: int | None = None, layers: Iterable[int] | None = None
 ) -> Iterator[Result]:
@@ -157,6 +126,6 @@ MODES = {
     "tokens": Mode(tokens, parts=()),
     "fill-mask": Mode(fill_mask, ("masked_lm",), options=("max_length", "top_k")),
     "next-sentence": Mode(next_sentence, ("next_sentence", "pooler"), takes_pairs=True, check=_require_pair),
-    "embed": Mode(embed, ("encoder",), options=("max_length", "pooling", "normalize")),
+    "embed": Mode(embedding.embed, ("encoder",), options=("max_length", "pooling", "normalize", "prompt")),
     "features": Mode(features, ("encoder",), options=("max_length", "layers"), takes_pairs=True),
 }

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from bertjax.model.config import ModelConfig
 from bertjax.text.tokenizer import Tokenizer
 
@@ -19,15 +21,84 @@ class SavedTask:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dense:
+    """A layer after an embedding's pooling. It is never trained here."""
+
+    kernel: np.ndarray  # [inputs, outputs]
+    bias: np.ndarray
+    activation: str  # One of the model's `ACTIVATIONS`.
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Dense) or self.activation != other.activation:
+            return False
+        return np.array_equal(self.kernel, other.kernel) and np.array_equal(self.bias, other.bias)
+
+    def __hash__(self) -> int:
+        return hash((self.kernel.shape, self.activation))
+
+
 @dataclasses.dataclass(frozen=True)
 class Embedding:
     """How token vectors become one vector for a text. A sentence-transformers folder has its own settings."""
 
-    pooling: str = "mean"  # Or "cls".
+    pooling: str = "mean"  # By sentence-transformers' name. Several, joined by " and ", are put end to end.
     normalize: bool = False
     max_length: int | None = None
     lowercase: bool = False  # Before the tokenizer, whatever its own casing.
     problem: str | None = None  # A step of the folder's that bertjax cannot follow.
+    dense: tuple[Dense, ...] = ()  # Between the pooling and the normalisation.
+    truncate_dim: int | None = None  # Only this many numbers are kept, after the normalisation.
+    prompts: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)  # Prefixes for a text, by name.
+    default_prompt: str | None = None  # One of those names.
+    include_prompt: bool = True  # Whether the pooling takes in the prompt's tokens.
+    similarity: str = "cosine"  # How two vectors are meant to be compared. bertjax only passes it on.
+
+    @property
+    def poolings(self) -> list[str]:
+        return self.pooling.split(" and ")
+
+    def width(self, hidden_size: int) -> int:
+        """How many numbers a vector has."""
+        whole = len(self.dense[-1].bias) if self.dense else hidden_size * len(self.poolings)
+        return min(whole, self.truncate_dim or whole)
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossEncoder:
+    """What sentence-transformers stores with a classifier that scores pairs."""
+
+    activation: str | None = None  # The path of a PyTorch class, which is applied to the score.
+    max_length: int | None = None  # If it is less than the model's positions.
+    prompts: dict[str, str] = dataclasses.field(default_factory=dict)
+    default_prompt: str | None = None
+    problem: str | None = None  # As in `Embedding`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """Something that bertjax did to a model's weights, for its card. It holds no path and none of the user's text."""
+
+    title: str
+    recipe: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tokens: int | None = None  # Those that it trained on.
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
+    padded: bool = False  # Whether `tokens` counts the padding of its rows too.
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """Where a model's weights come from. The default is a model of which nothing is known."""
+
+    from_scratch: bool = False
+    base_model: str | None = None  # A Hugging Face name.
+    base_licence: str | None = None  # As its card spells it, such as "apache-2.0".
+    changes: tuple[Change, ...] = ()  # Oldest first.
+
+    def then(self, change: Change) -> "History":
+        if not change.recipe and self.changes[-1:] == (change,):  # A remark need not be made twice.
+            return self
+        return dataclasses.replace(self, changes=(*self.changes, change))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,3 +112,5 @@ class Bundle:
     embedding: Embedding | None = None
     # The key in `families.FAMILIES` that it was loaded as, and goes back out as if it can. None for a new model.
     family: str | None = None
+    cross_encoder: CrossEncoder | None = None  # It belongs to the task, and means nothing without one.
+    history: History = History()

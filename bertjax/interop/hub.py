@@ -52,6 +52,16 @@ def fetch(name: str, patterns: Sequence[str]) -> files.Path:
     return files.path(folder)
 
 
+def fetch_with_extras(name: str, patterns: Sequence[str], extras: Sequence[str]) -> files.Path:
+    """`fetch`, for which a cache that lacks only files of `extras` will still do when there is no connection."""
+    try:
+        return fetch(name, [*patterns, *extras])
+    except NotFetched as error:
+        if type(error.__cause__).__name__ != "IncompleteSnapshotError":
+            raise
+    return fetch(name, patterns)
+
+
 def _may_pass(error: BaseException) -> bool:
     """Whether a failure was a lost connection, a time-out, a server's error or a rate limit."""
     for cause in _causes(error):

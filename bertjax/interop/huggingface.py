@@ -8,8 +8,18 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from bertjax.interop import config_files, embedding_files, families, task_classes, tensors, weight_files
-from bertjax.interop.bundle import Bundle, SavedTask
+from bertjax.interop import (
+    config_files,
+    cross_encoder_files,
+    embedding_files,
+    families,
+    model_card,
+    task_classes,
+    tensors,
+    weight_files,
+)
+from bertjax.interop.bundle import Bundle, CrossEncoder, Embedding, SavedTask
+from bertjax.interop.config_fields import Fields
 from bertjax.interop.families import architecture_problem, model_problem
 from bertjax.interop.families.base import Family
 from bertjax.interop.weight_files import WEIGHTS
@@ -30,31 +40,37 @@ log = logging.getLogger(__name__)
 def save(bundle: Bundle, destination: files.PathLike) -> None:
     """Writes a model folder, which is complete once it has config.json. Empty `bundle.params` writes no weights."""
     folder = files.path(destination)
-    config = bundle.config
-    family = families.for_export(bundle)
-    fields = family.write_config(bundle)
-
-    (folder / CONFIG).unlink(missing_ok=True)
-    kinds.write(bundle.tokenizer, folder, config.max_position_embeddings, token_types=config.type_vocab_size > 1)
-    if bundle.embedding and bundle.embedding.problem:
-        log.warning("Leaving out the sentence-transformers settings, which have %s.", bundle.embedding.problem)
-    elif bundle.embedding:
-        embedding_files.write(bundle.embedding, folder, config.hidden_size)
+    fields = _save_settings(bundle, folder)
     if bundle.params:
         if problem := model_problem(bundle):
             log.warning("%s will load in bertjax only: %s.", folder, problem)
-        named, unnamed = tensors.export(bundle.params, family.tensors(config, bundle.task))
+        table = families.for_export(bundle).tensors(bundle.config, bundle.task)
+        named, unnamed = tensors.export(bundle.params, table)
         files.write_bytes(folder / WEIGHTS, safetensors.numpy.save(named | unnamed, metadata={"format": "pt"}))
+    model_card.write(bundle, folder)
     files.write_json(folder / CONFIG, fields)
 
 
+def save_without_weights(bundle: Bundle, folder: files.Path) -> None:
+    """The config and the tokenizer, for weights in another format."""
+    files.write_json(folder / CONFIG, _save_settings(bundle, folder))
+
+
 def is_complete(folder: files.PathLike) -> bool:
-    """Whether every file that `save` writes for a model with weights is there, and not empty."""
+    """Whether every file that a model with weights needs is there, and not empty. Its card is not needed."""
     path = files.path(folder)
-    written = [CONFIG, WEIGHTS]
-    if any((path / name).exists() for name in embedding_files.WRITTEN):
-        written += embedding_files.WRITTEN
-    return all(kinds.has_content(path / name) for name in written) and kinds.is_complete(path)
+    has_model = kinds.has_content(path / CONFIG) and kinds.has_content(path / WEIGHTS)
+    return has_model and kinds.is_complete(path) and embedding_files.is_complete(path)
+
+
+def followed_settings(bundle: Bundle) -> tuple[Embedding | None, CrossEncoder | None]:
+    """The sentence-transformers settings that go into a folder. In part, they would give other results unannounced."""
+    embedding, reranker = bundle.embedding, bundle.cross_encoder
+    if embedding and embedding.problem:
+        embedding = None
+    if reranker and (reranker.problem or not bundle.task):
+        reranker = None
+    return embedding, reranker
 
 
 def read_params(folder: files.Path, config: ModelConfig, task: SavedTask | None, source: object) -> dict[str, Any]:
@@ -82,6 +98,27 @@ def read_params(folder: files.Path, config: ModelConfig, task: SavedTask | None,
         for name in ours:
             flat[name] = weights.read(stored_names[name]).astype(np.float32)
         return tensors.unflatten(flat)
+
+
+def _save_settings(bundle: Bundle, folder: files.Path) -> Fields:
+    """Writes the files of the tokenizer and of sentence-transformers. Returns config.json, which must come last."""
+    config = bundle.config
+    fields = families.for_export(bundle).write_config(bundle)
+    (folder / CONFIG).unlink(missing_ok=True)
+
+    embedding, reranker = followed_settings(bundle)
+    for settings in (bundle.embedding, bundle.cross_encoder):
+        if settings and settings.problem:
+            log.warning("Leaving out the sentence-transformers settings, which have %s.", settings.problem)
+    max_length = config.max_position_embeddings
+    if embedding:
+        embedding_files.write(embedding, folder, config.hidden_size)
+    if reranker:
+        cross_encoder_files.write(reranker, folder)
+        fields |= cross_encoder_files.config_fields(reranker)
+        max_length = reranker.max_length or max_length
+    kinds.write(bundle.tokenizer, folder, max_length, token_types=config.type_vocab_size > 1)
+    return fields
 
 
 def _by_standard_name(stored_names: Iterable[str], family: Family) -> dict[str, str]:

@@ -9,16 +9,19 @@ from bertjax.errors import UserError
 from bertjax.interop import (
     config_fields,
     config_files,
+    cross_encoder_files,
     embedding_files,
     families,
     hub,
     huggingface,
+    model_card,
     task_classes,
     tf1,
     unfinished,
     weight_files,
 )
-from bertjax.interop.bundle import Bundle, SavedTask
+from bertjax.interop.bundle import Bundle, Change, SavedTask
+from bertjax.interop.onnx import model_file
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
 from bertjax.text import kinds
@@ -59,7 +62,9 @@ def load(
     config, task, family = _describe(place, model)
     tokenizer = kinds.read(_vocabulary_file(place, model), Casing(lowercase, strip_accents))
     _check_size(model, len(tokenizer), config.vocab_size)
-    bundle = Bundle(config, tokenizer, task=task, embedding=embedding_files.read(place.folder), family=family)
+    history = model_card.read(place.folder, hub_name=model if place.on_hub else None)
+    bundle = Bundle(config, tokenizer, task=task, family=family, history=history)
+    bundle = _with_sentence_transformers_settings(bundle, place.folder)
     if not weights:
         return bundle
     return _without_headless_task(_with_weights(bundle, place, model), model)
@@ -108,7 +113,8 @@ def _locate(model: str) -> _Place:
         raise UserError(f"{model} does not exist.")
     # The weights come later, so that a model that would be refused costs no long download.
     patterns = (huggingface.CONFIG, *kinds.file_names(), *embedding_files.PATTERNS)
-    return _Place(hub.fetch(model, patterns), on_hub=True)
+    extras = (model_card.FILE, *embedding_files.RARE_PATTERNS)
+    return _Place(hub.fetch_with_extras(model, patterns, extras), on_hub=True)
 
 
 def _locate_in_folder(folder: files.Path) -> _Place:
@@ -137,14 +143,28 @@ def _describe(place: _Place, model: str) -> _Description:
     return _Description(family.read_config(fields, model), family.read_task(fields, model), family.model_type)
 
 
+def _with_sentence_transformers_settings(bundle: Bundle, folder: files.Path) -> Bundle:
+    if bundle.task and bundle.task.kind == "classification":
+        reranker = cross_encoder_files.read(folder, bundle.config.max_position_embeddings)
+        bundle = dataclasses.replace(bundle, cross_encoder=reranker)
+        if cross_encoder_files.has_own_modules(folder):
+            return bundle
+    return dataclasses.replace(bundle, embedding=embedding_files.read(folder, bundle.config.hidden_size))
+
+
 def _with_weights(bundle: Bundle, place: _Place, model: str) -> Bundle:
     if place.tf1_prefix:
         params = tf1.read_params(place.tf1_prefix, bundle.config)
         return dataclasses.replace(bundle, params=params, task=bundle.task or tf1.task_of(params))
     if place.workdir and place.folder.name == _BLUEPRINT:
         config, params = unfinished.read(place.workdir, bundle.config)
-        return dataclasses.replace(bundle, config=config, params=params)
+        history = bundle.history.then(Change("Trained further, in a run that had not finished"))
+        return dataclasses.replace(bundle, config=config, params=params, history=history)
     folder = hub.fetch(model, weight_files.PATTERNS) if place.on_hub else place.folder
+    if not weight_files.exist(folder) and (folder / model_file.FLOAT32).exists():
+        raise UserError(
+            f"{model} has its weights only as ONNX. Run it with onnxruntime, or name the model it came from."
+        )
     return dataclasses.replace(bundle, params=huggingface.read_params(folder, bundle.config, bundle.task, model))
 
 

@@ -1,17 +1,23 @@
 """Writing a model for someone else to use: checked, never over other files, and whole or not at all."""
 
+import contextlib
+import dataclasses
+import logging
 import os
 import tempfile
+from collections.abc import Iterator
 
 import numpy as np
 
 from bertjax.errors import UserError
-from bertjax.interop import huggingface, loader, tensors, tf1
+from bertjax.interop import huggingface, loader, model_card, tensors, tf1
 from bertjax.interop.bundle import Bundle
 from bertjax.system import files
 
 # Each module has `save`, and `CONFIG`: the name of the file that marks a folder as complete.
 FORMATS = {"huggingface": huggingface, "tf1": tf1}
+
+log = logging.getLogger(__name__)
 
 
 def check_free(destination: files.PathLike) -> None:
@@ -25,8 +31,24 @@ def write(bundle: Bundle, destination: files.PathLike, to: str = "huggingface") 
     if to not in FORMATS:
         raise UserError(f"{to!r} is not a format. Choose from {', '.join(FORMATS)}.")
     check_free(destination)
-    _check_finite(bundle)
+    check_finite(bundle)
+    with staged(destination, last=FORMATS[to].CONFIG) as folder:
+        FORMATS[to].save(bundle, folder)
+        loaded = loader.load(folder)
+        different = _differences(bundle, loaded)
+        if to == "tf1":
+            model_card.write(bundle, folder, to)
+            if bundle.task and bundle.cross_encoder:
+                log.warning("Leaving out the CrossEncoder settings, which a TF1 checkpoint has no place for.")
+        elif _followed_settings(bundle) != _followed_settings(loaded):
+            different.append("sentence-transformers settings")
+        if different:
+            raise UserError(f"Nothing was written: loaded back, the {to} model differs in {', '.join(different)}.")
 
+
+@contextlib.contextmanager
+def staged(destination: files.PathLike, last: str) -> Iterator[files.Path]:
+    """A local folder to write in, which goes to `destination` if all goes well. The file `last` marks it complete."""
     folder = files.path(destination)
     can_rename = not files.is_remote(folder) and not folder.exists()
     scratch_parent = None
@@ -34,17 +56,16 @@ def write(bundle: Bundle, destination: files.PathLike, to: str = "huggingface") 
         scratch_parent = folder.parent
         scratch_parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".bertjax-", dir=scratch_parent) as scratch:
-        staged = files.path(scratch) / "model"
-        FORMATS[to].save(bundle, staged)
-        if different := _differences(bundle, loader.load(staged)):
-            raise UserError(f"Nothing was written: loaded back, the {to} model differs in {', '.join(different)}.")
+        written = files.path(scratch) / "model"
+        with files.naming(folder):
+            yield written
         if can_rename:
-            staged.rename(folder)
+            written.rename(folder)
         else:
-            _copy(staged, folder, last=FORMATS[to].CONFIG)
+            _copy(written, folder, last)
 
 
-def _check_finite(bundle: Bundle) -> None:
+def check_finite(bundle: Bundle) -> None:
     for name, value in tensors.flatten(bundle.params).items():
         if not np.isfinite(value).all():
             raise UserError(f"The model has NaN or infinite weights, in {name}. Use an earlier checkpoint.")
@@ -63,6 +84,13 @@ def _differences(saved: Bundle, loaded: Bundle) -> list[str]:
         if name not in before or name not in after or not np.array_equal(before[name], after[name]):
             different.append(name)
     return different
+
+
+def _followed_settings(bundle: Bundle) -> object:
+    embedding, reranker = huggingface.followed_settings(bundle)
+    if embedding and embedding.max_length is None:  # Read back, it is the tokenizer's.
+        embedding = dataclasses.replace(embedding, max_length=bundle.config.max_position_embeddings)
+    return embedding, reranker
 
 
 def _copy(source: files.Path, destination: files.Path, last: str) -> None:

@@ -11,7 +11,7 @@ from bertjax.interop import huggingface
 from bertjax.interop.bundle import Bundle
 from bertjax.model import parameters
 from bertjax.objectives.base import MODEL, Objective
-from bertjax.pretraining import feeds, preparation, recipe
+from bertjax.pretraining import feeds, history, preparation, recipe
 from bertjax.pretraining.feeds import Feed
 from bertjax.pretraining.inputs import Inputs, open_inputs
 from bertjax.pretraining.placement import Placement
@@ -58,11 +58,12 @@ def pretrain(settings: Settings, workdir_name: files.PathLike) -> None:
             phase_feeds = feeds.from_text(inputs, source_fingerprints, tokenizer, run_recipe)
         else:
             phase_feeds = feeds.from_records(inputs, source_fingerprints, tokenizer, run_recipe, records)
-        hosts.first(lambda: huggingface.save(inputs.continuing(Bundle(inputs.model, tokenizer)), workdir.blueprint))
+        blueprint = inputs.continuing(Bundle(inputs.model, tokenizer, history=history.before(inputs)))
+        hosts.first(lambda: huggingface.save(blueprint, workdir.blueprint))
 
         job = _job(inputs, run_recipe, placement, phase_feeds, workdir)
         params = sharding.fetch(loop.run(job, workdir, settings.run))
-        hosts.first(lambda: _save(objective.export(params, tokenizer), inputs, workdir))
+        hosts.first(lambda: _save(objective.export(params, tokenizer), inputs, run_recipe, workdir))
         log.info("Finished. The model is in %s.", workdir.model)
 
 
@@ -95,7 +96,9 @@ def _job(
     )
 
 
-def _save(models: dict[str, Bundle], inputs: Inputs, workdir: Workdir) -> None:
+def _save(models: dict[str, Bundle], inputs: Inputs, run_recipe: Recipe, workdir: Workdir) -> None:
+    trained = history.after(inputs, run_recipe)
     for name in models.keys() - {MODEL}:
-        huggingface.save(models[name], workdir.path / name)
-    huggingface.save(inputs.continuing(models[MODEL]), workdir.model)  # Last, since it is the sign of the run's end.
+        huggingface.save(dataclasses.replace(models[name], history=trained), workdir.path / name)
+    finished = dataclasses.replace(inputs.continuing(models[MODEL]), history=trained)
+    huggingface.save(finished, workdir.model)  # Last, since it is the sign of the run's end.

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import io
 import itertools
@@ -195,3 +196,15 @@ def test_a_new_process_gives_the_same_output_and_imports_only_what_it_needs(mode
 
 def test_every_public_name_exists():
     assert all(callable(getattr(bertjax, name)) for name in bertjax.__all__)
+
+
+def test_assigned_params_take_effect_in_embed_and_save(make, tmp_path):
+    model = bertjax.Model(make(vocab_size=100))
+    before = model.embed("the cat")
+    changed = copy.deepcopy(model.params)
+    changed["encoder"]["layers"]["output_norm"]["bias"][-1] += 1
+    model.params = changed
+    np.testing.assert_allclose(model.embed("the cat"), before + 1, atol=1e-5)
+    model.save(tmp_path / "out")
+    np.testing.assert_equal(bertjax.load(tmp_path / "out").params, changed)
+    assert "Weights replaced" in (tmp_path / "out/README.md").read_text()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from bertjax.data import rows
 from bertjax.inference import runner
 from bertjax.inference.network import Network
+from bertjax.interop.bundle import Embedding
 from bertjax.training import sharding
 
 LENGTHS = st.lists(st.integers(1, 512), max_size=80)
@@ -51,6 +52,6 @@ def test_pooling_on_any_mesh_and_in_any_precision_agrees_with_numpy(make):
     expected = [hidden.mean(axis=0) for hidden in Network(bundle).last_layer(examples)]
     mesh = sharding.make_mesh({"data": 1, "fsdp": 2, "model": 2})
     for dtype, tolerance in (("float32", 1e-5), ("bfloat16", 0.05)):
-        found = Network(bundle, mesh, dtype).text_vectors(examples, "mean", normalize=False)
+        found = Network(bundle, mesh, dtype).text_vectors(examples, Embedding("mean"))
         np.testing.assert_allclose(found, expected, atol=tolerance)
     assert not np.allclose(found, expected, atol=1e-5)

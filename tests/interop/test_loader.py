@@ -133,7 +133,7 @@ def test_a_workdir_gives_its_model_or_else_its_latest_checkpoint(make, assert_sa
     from bertjax.training import checkpoints
 
     running, finished = make(), make(heads=())
-    saved = {str(tmp_path / "checkpoints"): parameters.resize_vocabulary(running.params, 128)}
+    saved = {str(tmp_path / "checkpoints"): (5, parameters.resize_vocabulary(running.params, 128))}
     monkeypatch.setattr(checkpoints, "latest_params", lambda folder: saved[str(folder)])
     (tmp_path / "config.json").write_text('{"steps": 10}')
     huggingface.save(dataclasses.replace(running, params={}), tmp_path / "blueprint")
@@ -150,18 +150,20 @@ def test_gelu_is_tanh_in_the_original_config_and_erf_in_hugging_faces(tmp_path):
         assert loader.read_config(tmp_path / "c.json").hidden_act == activation
 
 
-def test_remote_folders_are_read_and_written_without_renaming(make, assert_same, tmp_path, monkeypatch):
+def test_remote_folders_are_read_and_written_without_renaming(make, assert_same, bucket, monkeypatch):
+    from support.fake_bucket import URL
+
     from bertjax.interop import publish
 
-    bucket = tmp_path / "bucket"
-    monkeypatch.setattr(files, "is_remote", lambda name: str(name).startswith(str(bucket)))
-    monkeypatch.setattr(type(files.path(bucket)), "rename", None)
-    publish.write(make(), bucket / "model")
-    assert_same(loader.load(bucket / "model"), make())
+    monkeypatch.setattr(type(files.path(URL)), "rename", None)
+    monkeypatch.setattr(type(files.path(".")), "rename", None)
+    publish.write(make(), f"{URL}/model")
+    assert_same(loader.load(f"{URL}/model"), make())
 
 
 def test_a_folder_is_complete_only_with_every_file_that_was_written(make, tmp_path):
     huggingface.save(dataclasses.replace(make(), embedding=Embedding()), tmp_path)
+    (tmp_path / "README.md").unlink()  # The first release wrote no card.
     written = [file for file in tmp_path.rglob("*") if file.is_file()]
     assert len(written) == 8
     for file in written:

@@ -1,0 +1,84 @@
+"""The mode `embed`: one vector for each text, by the settings of a sentence-transformers folder if it came from one."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from bertjax.data import rows
+from bertjax.data.labelled.inputs import Input
+from bertjax.data.rows import Example
+from bertjax.errors import UserError, some
+from bertjax.inference import chunks
+from bertjax.inference.loaded import Loaded, Result
+from bertjax.interop.bundle import Embedding
+from bertjax.text.tokenizer import Encoding
+
+POOLINGS = ("cls", "mean")  # Those that can be asked for. A folder may have others.
+
+
+def embed(
+    model: Loaded,
+    inputs: Iterable[Input],
+    max_length: int | None = None,
+    pooling: str | None = None,
+    normalize: bool | None = None,
+    prompt: str | None = None,
+) -> Iterator[Result]:
+    embedding = chosen(model, pooling, normalize)
+    prefix = _prompt_text(embedding, prompt)
+    limit = model.length_limit(max_length, embedding.max_length)
+    template = model.tokenizer.template
+
+    def encode(text: str) -> Encoding:
+        return model.tokenizer.encode(text.lower() if embedding.lowercase else text)
+
+    def lay_out(given: Input) -> Example:
+        first, *second = given.texts()
+        return rows.lay_out_encodings(template, [encode(text) for text in (prefix + first, *second)], limit)
+
+    skipped = 0
+    if prefix and not embedding.include_prompt:
+        skipped = len(template.before) + len(encode(prefix).ids)
+
+    def compute(chunk: list[Example]) -> Iterator[Result]:
+        for vector in model.network.text_vectors(chunk, embedding, skipped):
+            if normalize and embedding.truncate_dim:  # A folder normalises before it truncates.
+                vector = vector / max(np.linalg.norm(vector), 1e-12)
+            yield {"embedding": vector.copy()}  # A view would be read-only, and keep its whole batch alive.
+
+    examples = chunks.report_truncation(((given.where, lay_out(given)) for given in inputs), limit)
+    return model.results(examples, compute)
+
+
+def chosen(model: Loaded, pooling: str | None = None, normalize: bool | None = None) -> Embedding:
+    """The model's own settings, as the options change them."""
+    embedding = model.bundle.embedding or Embedding()
+    if pooling is not None:
+        if pooling not in POOLINGS:
+            raise UserError(f"pooling={pooling!r} is not one of {', '.join(POOLINGS)}.")
+        # Dense layers were trained on the folder's own pooling.
+        embedding = dataclasses.replace(embedding, pooling=pooling, dense=(), problem=None)
+    if normalize is not None:
+        embedding = dataclasses.replace(embedding, normalize=bool(normalize))
+    if embedding.problem:
+        raise UserError(
+            f"This sentence-transformers model has {embedding.problem}, which bertjax cannot follow. Run it with "
+            "sentence-transformers, or choose --pooling to embed with its encoder alone."
+        )
+    if embedding.pooling == "cls" and model.config.causal:
+        raise UserError("In a left-to-right model the first token sees none of the text. Use --pooling mean.")
+    return embedding
+
+
+def _prompt_text(embedding: Embedding, name: str | None) -> str:
+    """Without a name it is the model's default prompt, and the empty name asks for none."""
+    if name is None:
+        name = embedding.default_prompt
+    if not name:
+        return ""
+    if not embedding.prompts:
+        raise UserError(f"This model stores no prompts, so it has no {name!r}. Put any prefix in the texts themselves.")
+    if name not in embedding.prompts:
+        raise UserError(f"This model has no prompt {name!r}. It has {some(list(map(repr, embedding.prompts)))}.")
+    return embedding.prompts[name]

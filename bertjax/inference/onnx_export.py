@@ -1,0 +1,220 @@
+"""A model as ONNX, in the layout that Optimum, transformers.js and text-embeddings-inference read.
+
+The graph is traced from the functions that prediction runs, with one example in each row. It is then run on padded
+batches and compared with prediction on packed rows.
+"""
+
+import dataclasses
+import functools
+import logging
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bertjax.data import rows
+from bertjax.data.rows import Example
+from bertjax.errors import UserError
+from bertjax.inference import forwards
+from bertjax.inference.network import Network
+from bertjax.inference.runner import Forward
+from bertjax.interop import huggingface, model_card, publish
+from bertjax.interop.bundle import Bundle
+from bertjax.interop.onnx import model_file, translation
+from bertjax.interop.onnx.graph import Graph, Node
+from bertjax.interop.onnx.model_file import Arrays
+from bertjax.model.config import Execution
+from bertjax.model.layers import Batch
+from bertjax.model.parameters import Params
+from bertjax.system import files
+
+_EXECUTION = Execution(dtype="float32", scan=False)  # Unrolled, so that each layer's weights are constants.
+# Attention takes long rows in blocks to save memory, and tracing must know which route to follow. The graph does not
+# keep this bound.
+_TRACED_LENGTHS = "sequence_length <= 256"
+
+# Of the largest output, or of 1. Rounding alone comes to 3e-5 in ModernBERT-base, and a mistake to far more.
+_TOLERANCE = 2e-4
+_POOR_INT8 = 0.25  # The size of the errors, as a share of the size of the outputs.
+_PROBE = (
+    "The library opens at nine, and the reading room on the second floor stays open until it gets dark.",
+    "Nobody expected 42 guests!",
+)
+_PROBE_LENGTH = 80  # Beyond ModernBERT's local window.
+
+log = logging.getLogger(__name__)
+
+
+class Output(NamedTuple):
+    forward: Forward
+    column: int | None = None  # For a head whose last axis is handed out as several outputs.
+
+    def of(self, values: Any) -> Any:
+        return values if self.column is None else values[..., self.column]
+
+
+def write(bundle: Bundle, destination: files.PathLike, int8: bool = False) -> None:
+    publish.check_finite(bundle)
+    network = Network(bundle)
+    outputs = choose_outputs(bundle, network)
+    try:
+        input_nodes, output_nodes = _trace(bundle, network.params, outputs)
+    except NotImplementedError as error:
+        raise UserError(f"This model cannot be written as ONNX: it uses {error}, which has no translation.") from error
+
+    with publish.staged(destination, last=huggingface.CONFIG) as folder:
+        huggingface.save_without_weights(bundle, folder)
+        model_card.write(bundle, folder, "onnx", list(output_nodes))
+        float_file, int8_file = pathlib.Path(folder, model_file.FLOAT32), pathlib.Path(folder, model_file.INT8)
+        model_file.write(float_file, input_nodes, output_nodes)
+        del input_nodes, output_nodes  # They hold copies of the weights.
+
+        probe = _Probe(bundle, network, outputs)
+        probe.check_float(float_file)
+        if int8:
+            model_file.quantize(float_file, int8_file)
+            probe.check_int8(int8_file)
+
+
+def choose_outputs(bundle: Bundle, network: Network) -> dict[str, Output]:
+    """By the names that transformers and sentence-transformers give them."""
+    config, params, embedding = bundle.config, bundle.params, bundle.embedding
+    if bundle.task:
+        head = network.task_head(_EXECUTION)
+        if bundle.task.kind == "span":
+            return {"start_logits": Output(head, column=0), "end_logits": Output(head, column=1)}
+        return {"logits": Output(head)}
+
+    hidden = {"last_hidden_state": Output(forwards.LastLayer(config, _EXECUTION))}
+    if embedding and embedding.problem:  # Saving the folder says so.
+        return hidden
+    if embedding and embedding.prompts and not embedding.include_prompt:
+        log.warning(
+            "Leaving out the output sentence_embedding: this model has include_prompt=false, and the graph cannot tell "
+            "where a prompt ends. Pool last_hidden_state over the tokens after the prompt."
+        )
+        return hidden
+    if embedding:
+        return hidden | {"sentence_embedding": Output(forwards.TextVectors(config, _EXECUTION, embedding))}
+
+    heads = {}
+    if "discriminator" in params:
+        heads["logits"] = Output(forwards.ReplacedLogits(config, _EXECUTION))
+    elif {"transform", "masked_lm"} <= params.keys():
+        heads["logits"] = Output(forwards.PieceLogits(config, _EXECUTION))
+    if {"pooler", "next_sentence"} <= params.keys():
+        heads["seq_relationship_logits"] = Output(forwards.NextSentenceLogits(config, _EXECUTION))
+    return heads | hidden
+
+
+def padded(examples: Sequence[Example], pad_id: int) -> Arrays:
+    """The file's inputs, as a Hugging Face tokenizer makes them."""
+    layout = rows.Layout(max(example.length for example in examples), slots=1)
+    batch = rows.arrays([[example] for example in examples], len(examples), layout)
+    arrays = {
+        "input_ids": np.where(batch["example_ids"], batch["input_ids"], pad_id),
+        "attention_mask": batch["example_ids"],
+        "token_type_ids": batch["token_type_ids"],
+    }
+    return {name: values.astype(np.int64) for name, values in arrays.items()}
+
+
+def _trace(bundle: Bundle, params: Params, outputs: Mapping[str, Output]) -> tuple[dict[str, Node], dict[str, Node]]:
+    """The graph's inputs and outputs, by name."""
+    names = ["input_ids", "attention_mask"]
+    if bundle.config.type_vocab_size > 1:
+        names.append("token_type_ids")
+    shape = tuple(jax.export.symbolic_shape("batch_size, sequence_length", constraints=[_TRACED_LENGTHS]))
+
+    def one_row(params: Params, *given: jax.Array) -> list[jax.Array]:
+        batch = _batch_of_one(*given)
+        results = []
+        for output in outputs.values():
+            values = output.forward(params, batch)[0]
+            results.append(output.of(values[0] if output.forward.pools else values))
+        return results
+
+    def all_rows(params: Params, *given: jax.Array) -> list[jax.Array]:
+        # The model takes the `len` of a batch, which a symbolic size cannot be.
+        return jax.vmap(functools.partial(one_row, params))(*given)
+
+    graph = Graph()
+    inputs = {name: graph.input(shape, np.int64) for name in names}
+    arguments = [graph.constant(leaf) for leaf in jax.tree.leaves(params)]
+    arguments += [graph.cast(node, np.int32) for node in inputs.values()]
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
+    with jax.default_matmul_precision("float32"):  # For products of weights, which are computed once, here.
+        traced = jax.make_jaxpr(all_rows)(shapes, *(jax.ShapeDtypeStruct(shape, np.int32) for _ in names))
+        return inputs, dict(zip(outputs, translation.translate(graph, traced, arguments), strict=True))
+
+
+def _batch_of_one(input_ids: jax.Array, mask: jax.Array, token_type_ids: jax.Array | None = None) -> Batch:
+    """What `rows.arrays` gives for one example, from arrays [length] that may be padded on either side."""
+    last = jnp.max(jnp.arange(mask.shape[0]) * mask, keepdims=True)
+    first = jnp.minimum(last + 1 - mask.sum(), last)  # A row of padding alone reads its first token.
+    row = {
+        "input_ids": input_ids,
+        "token_type_ids": jnp.zeros_like(mask) if token_type_ids is None else token_type_ids,
+        "example_ids": mask,
+        "position_ids": (jnp.cumsum(mask) - 1) * mask,
+        "first_positions": first,
+        "last_positions": last,
+    }
+    return {name: values[None] for name, values in row.items()}
+
+
+@dataclasses.dataclass
+class _Probe:
+    """A few texts, on which a file is compared with prediction."""
+
+    bundle: Bundle
+    network: Network
+    outputs: Mapping[str, Output]
+
+    def __post_init__(self) -> None:
+        tokenizer = self.bundle.tokenizer
+        limit = min(_PROBE_LENGTH, self.bundle.config.max_position_embeddings)
+        long, short = (tokenizer.encode(text).ids for text in _PROBE)
+        self._examples = [
+            rows.lay_out(tokenizer.template, short, None, limit // 4 + 2),
+            rows.lay_out(tokenizer.template, long * 4, short, limit),
+            rows.lay_out(tokenizer.template, long, None, limit // 3 + 2),
+        ]
+        self._expected = {}
+        for name, output in self.outputs.items():
+            predicted = self.network.outputs(output.forward, self._examples)
+            self._expected[name] = [output.of(values) for values in predicted]
+
+    def check_float(self, file: pathlib.Path) -> None:
+        for name, (found, expected) in self._compare(file).items():
+            difference = np.abs(found - expected).max()
+            if not difference <= _TOLERANCE * max(np.abs(expected).max(), 1):
+                raise UserError(f"Nothing was written: in onnxruntime, {name} differs from ours by {difference:.2g}.")
+            log.info("%s: %s is within %.1g of ours on padded batches.", model_file.FLOAT32, name, difference)
+
+    def check_int8(self, file: pathlib.Path) -> None:
+        for name, (found, expected) in self._compare(file).items():
+            if not np.isfinite(found).all():
+                raise UserError(f"Nothing was written: with 8-bit weights, {name} is not finite. Leave out --int8.")
+            share = np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-12)
+            level = logging.WARNING if share > _POOR_INT8 else logging.INFO
+            message = "%s: %s is off by %.1f%% of its size. Score this file on your own data before you serve it."
+            log.log(level, message, model_file.INT8, name, 100 * share)
+
+    def _compare(self, file: pathlib.Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each output, all the file's values and all of ours, without padding, over two shapes of batch."""
+        run = model_file.open_session(file)
+        batches = [self._examples, self._examples[:1]]
+        results = [run(padded(examples, self.bundle.tokenizer.pad_id)) for examples in batches]
+        compared = {}
+        for name in self.outputs:
+            found, expected = [], []
+            for result in results:
+                for theirs, ours in zip(result[name], self._expected[name], strict=False):
+                    found.append(theirs[: len(ours)].ravel())
+                    expected.append(ours.ravel())
+            compared[name] = np.concatenate(found), np.concatenate(expected)
+        return compared

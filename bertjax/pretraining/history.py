@@ -1,0 +1,48 @@
+"""What a pre-training run adds to its model's card."""
+
+import dataclasses
+from typing import Any
+
+from bertjax.interop.bundle import Change, History
+from bertjax.pretraining.inputs import Inputs
+from bertjax.pretraining.recipe import Phase, Recipe
+from bertjax.training import metrics
+
+_PLACE_KEYS = ("split", "step", "phase")  # Of a line of metrics.jsonl. The others are scores.
+
+
+def before(inputs: Inputs) -> History:
+    return inputs.start.history if inputs.start else History(from_scratch=True)
+
+
+def after(inputs: Inputs, recipe: Recipe) -> History:
+    """It has no key that names a file, and none that a resumed run may change."""
+    settings = inputs.settings
+    keys: dict[str, Any] = {
+        "objective": settings.as_written["objective"],
+        "optimizer": dataclasses.asdict(settings.run.optimizer),
+        "seed": settings.run.seed,
+    }
+    for phase in recipe.phases:
+        keys |= {f"phase {phase.number} {name}": value for name, value in _phase_keys(phase).items()}
+    title = "Continued pre-training" if inputs.start else "Pre-training"
+    return before(inputs).then(Change(title, keys, recipe.token_slots(), _last_scores(inputs, recipe), padded=True))
+
+
+def _phase_keys(phase: Phase) -> dict[str, Any]:
+    return {
+        "steps": phase.steps,
+        "batch_size": phase.batch_size,
+        "learning_rate": phase.peak_rate,
+        "schedule": dataclasses.asdict(phase.schedule),
+        "rows": dataclasses.asdict(phase.rows),
+    }
+
+
+def _last_scores(inputs: Inputs, recipe: Recipe) -> dict[str, float]:
+    """Those on held-out text. The training lines are left out, since they hold timings."""
+    scores: dict[str, float] = {}
+    for line in metrics.read(inputs.workdir.path / metrics.METRICS):
+        if line["split"] != "train" and line["step"] == recipe.phases[-1].stop:
+            scores |= {f"{line['split']} {name}": value for name, value in line.items() if name not in _PLACE_KEYS}
+    return {name: round(value, 4) for name, value in scores.items()}
