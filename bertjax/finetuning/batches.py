@@ -63,6 +63,11 @@ class Batches:
             self.layout = Layout(rows.round_up(self._sizes.max(), _LENGTH_MULTIPLE), slots=1)
         self._rows_needed = np.array([len(self._pack(step, self.layout)) for step in range(self.steps)])
 
+    @property
+    def tokens(self) -> int:
+        """Of all the steps together, without padding."""
+        return int(self._sizes[self._order].sum())
+
     def members(self, step: int) -> np.ndarray:
         """The indices of a step's items."""
         return self._order[step * self._batch_size : (step + 1) * self._batch_size]

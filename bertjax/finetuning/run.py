@@ -16,7 +16,7 @@ from bertjax.finetuning.settings import Problem, Trial
 from bertjax.inference.forwards import TaskLogits
 from bertjax.inference.runner import Runner
 from bertjax.interop import families, huggingface, loader
-from bertjax.interop.bundle import Bundle, SavedTask
+from bertjax.interop.bundle import Bundle, Change, SavedTask
 from bertjax.model import parameters
 from bertjax.model.config import ModelConfig
 from bertjax.model.head_config import Head
@@ -72,7 +72,7 @@ def run(materials: Materials, trial: Trial, folder: files.PathLike) -> Results:
         if not hosts.first(lambda: huggingface.is_complete(place.model)):
             params = finetuning.train(place)
             results = finetuning.scorer.write_outputs(params, outputs)
-            finetuning.export(params, place.model)
+            finetuning.export(params, results, place.model)
             log.info("Wrote %s and %s.", place.path / RESULTS, place.model)
             return results
 
@@ -114,7 +114,7 @@ class _FineTuning:
     def train(self, place: workdir.Workdir) -> Params:
         """The parameters after the last step, on the devices. It goes on from the newest checkpoint."""
         trial = self.trial
-        batches = self._batches()
+        batches = self._batches
         place.record(trial.recorded, self.materials.fingerprints)
         hosts.first(lambda: huggingface.save(self._bundle({}), place.blueprint))
         if obstacle := families.model_problem(self._bundle(jax.tree.map(_placeholder, self.shapes))):
@@ -132,9 +132,10 @@ class _FineTuning:
         )
         return loop.run(job, place, trial.run)
 
-    def export(self, params: Params, folder: files.Path) -> None:
+    def export(self, params: Params, results: Results, folder: files.Path) -> None:
         trained = parameters.resize_vocabulary(sharding.fetch(params), self.network.config.vocab_size)
-        hosts.first(lambda: huggingface.save(self._bundle(trained), folder))
+        history = self.materials.start.history.then(self._for_the_card(results))
+        hosts.first(lambda: huggingface.save(dataclasses.replace(self._bundle(trained), history=history), folder))
 
     def exported_params(self, folder: files.Path) -> Params:
         """On the devices again. Unlike the last checkpoint, which users often delete, they are sure to be there."""
@@ -145,8 +146,27 @@ class _FineTuning:
         settings = dataclasses.asdict(self.scorer.setup.settings) | dataclasses.asdict(self.network.head)
         saved = SavedTask(self.materials.problem.kind, self.setup.labels, settings)
         start = self.materials.start
-        return Bundle(self.network.config, start.tokenizer, params, saved, family=start.family)
+        return Bundle(self.network.config, start.tokenizer, params, saved, family=start.family, history=start.history)
 
+    def _for_the_card(self, results: Results) -> Change:
+        """It has only the dev scores, since a finished run may be given other test data."""
+        trial = self.trial
+        recipe = {
+            "task": self.materials.problem.kind,
+            "training examples": len(self.materials.data.cases["train"]),
+            "steps": self._batches.steps,
+            "batch_size": trial.batch_size,
+            "max_length": self.setup.settings.max_length,
+            "learning_rate": trial.learning_rate,
+            "schedule": dataclasses.asdict(trial.schedule),
+            "optimizer": dataclasses.asdict(trial.run.optimizer),
+            "head": dataclasses.asdict(self.network.head),
+            "seed": trial.run.seed,
+        }
+        scores = {f"dev {name}": round(float(value), 4) for name, value in results["dev"].items()}
+        return Change("Fine-tuning", recipe, self._batches.tokens, scores)
+
+    @functools.cached_property
     def _batches(self) -> Batches:
         trial = self.trial
         items = self.task.items(self.materials.data.cases["train"], self.setup)
