@@ -101,7 +101,7 @@ def _summary(bundle: Bundle) -> str:
         title += " for sentence embeddings"
     return (
         f"# {title}\n\nA {_code(families.for_export(bundle).model_type)} model, exported by bertjax. It has "
-        f"{config.num_hidden_layers} layers of width {config.hidden_size}, knows {len(bundle.tokenizer):,} pieces, "
+        f"{config.num_hidden_layers} layer(s) of width {config.hidden_size}, knows {len(bundle.tokenizer):,} pieces, "
         f"and reads up to {config.max_position_embeddings:,} tokens."
     )
 
@@ -109,11 +109,13 @@ def _summary(bundle: Bundle) -> str:
 def _origin(history: History) -> str:
     if history.from_scratch:
         return "Base model: none. It started from random weights."
-    base = _code(history.base_model) if history.base_model else "one that is not named here, such as a local folder"
-    terms = f"gives its licence as {_code(history.base_licence)}" if history.base_licence else "gave no licence id"
+    base = _code(history.base_model) if history.base_model else "not recorded, as for one from a local folder"
+    licence = "bertjax did not find its licence"
+    if history.base_licence:
+        licence = f"Its card gives its licence as {_code(history.base_licence)}"
     return (
-        f"Base model: {base}. Any card that came with it {terms}. Its terms still apply, and its own card and licence "
-        "files are not copied here. How it was trained, and on what, is for them to say."
+        f"Base model: {base}. {licence}. Its terms still apply. Its own card and licence files are not copied here: "
+        "see those for the terms, and for how it was trained."
     )
 
 
