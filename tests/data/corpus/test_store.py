@@ -38,7 +38,7 @@ def text(tmp_path, monkeypatch):
 
 def test_the_store_holds_every_token_with_its_boundaries(text, tmp_path):
     (stream,) = open_streams(text, tmp_path / "store")
-    assert len(stream.paths) > 3
+    assert len(stream.shards) > 3
     assert contents(stream) == EXPECTED
     assert stream.read(700, 1900).tolist() == EXPECTED[700:1900]
 
