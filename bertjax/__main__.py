@@ -14,7 +14,7 @@ COMMANDS = {
     "finetune": "train a task model and score it",
     "predict": "run a model on text",
     "convert": "convert a model between Hugging Face and TF1 formats",
-    "vocab": "learn a WordPiece vocabulary, or extend a model's",
+    "vocab": "learn a vocabulary, or extend a model's",
     "report": "plot one or more runs on an HTML page",
 }
 

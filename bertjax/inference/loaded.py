@@ -94,6 +94,7 @@ class Loaded:
     def length_limit(self, max_length: int | None, default: int | None = None) -> int:
         """Checks a length that was asked for, or else returns `default` as far as the model's positions reach."""
         if max_length is None:
+            default = default or self.tokenizer.max_length
             return min(default or self.config.max_position_embeddings, self.config.max_position_embeddings)
         self.check_room(max_length)
         self.config.check_length(max_length, "max_length")

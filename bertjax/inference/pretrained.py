@@ -1,6 +1,5 @@
 """The modes of prediction that need no fine-tuning."""
 
-import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
@@ -12,7 +11,6 @@ from bertjax.data.rows import Example
 from bertjax.errors import UserError
 from bertjax.inference import embedding
 from bertjax.inference.loaded import Loaded, Mode, Result
-from bertjax.text.tokenizer import Encoding, Tokenizer
 
 NEXT_SENTENCE_LABELS = ("is_next", "not_next")
 
@@ -63,8 +61,7 @@ def fill_mask(
                 masks += [[] for _ in range(text.count(mask) - kept)]  # Those that truncation cut off.
             yield {"masks": masks}
 
-    encode = functools.partial(_encode_with_masks, tokenizer)
-    return model.results(model.examples(inputs, model.length_limit(max_length), encode), compute)
+    return model.results(model.examples(inputs, model.length_limit(max_length), tokenizer.encode_with_masks), compute)
 
 
 def next_sentence(model: Loaded, inputs: Iterable[Input], max_length: int | None = None) -> Iterator[Result]:
@@ -106,20 +103,6 @@ def _require_pair(given: Input) -> Input:
             f"or FIRST{PAIR_SEPARATOR}SECOND in plain text."
         )
     return given
-
-
-def _encode_with_masks(tokenizer: Tokenizer, text: str) -> Encoding:
-    mask = tokenizer.mask_token
-    encoding, start = Encoding([], []), 0
-    for index, part in enumerate(text.split(mask)):
-        if index:
-            encoding.ids.append(tokenizer.mask_id)
-            encoding.offsets.append((start - len(mask), start))
-        ids, offsets = tokenizer.encode(part)
-        encoding.ids.extend(ids)
-        encoding.offsets.extend((start + first, start + last) for first, last in offsets)
-        start += len(part) + len(mask)
-    return encoding
 
 
 MODES = {

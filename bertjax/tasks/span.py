@@ -194,7 +194,7 @@ def windows(questions: Sequence[Question], setup: Setup) -> Iterator[tuple[list[
     tokenizer, settings = setup.tokenizer, setup.settings
     both_texts = setup.room(is_pair=True)
     longest_question = min(settings.max_query_length, both_texts // 2)
-    encode_context = functools.lru_cache(1)(tokenizer.encode)  # Questions come grouped by context.
+    encode_context = functools.lru_cache(1)(tokenizer.encode_trimmed)  # Questions come grouped by context.
     for question in questions:
         context = encode_context(question.context)
         asked = tokenizer.encode(question.question).ids[:longest_question]

@@ -42,6 +42,13 @@ def test_an_answer_is_taught_at_its_own_pieces(subword):
     assert subword.decode(item.examples[0].input_ids[first : last + 1]).strip() == "old Paris"
 
 
+def test_an_answer_does_not_start_with_the_space_that_its_first_piece_holds(subword):
+    subword = subword.with_words({len(subword): "Rome"})
+    model = by_piece(Setup(subword, (), span.SpanAnswers.settings_class(), False), [(len(subword) - 1, (9, 9))])
+    (result,) = TASKS["span"].respond([Question("in?", "Anna met in Rome by the river")], [model])
+    assert (result["answer"], result["start"], result["end"]) == ("Rome", 12, 16)
+
+
 @pytest.mark.slow
 def test_a_model_is_pre_trained_on_whole_words_and_opens_in_transformers(
     kind, tmp_path, monkeypatch, transformers, assert_as_in_transformers
@@ -66,5 +73,8 @@ def test_a_model_is_pre_trained_on_whole_words_and_opens_in_transformers(
 
     folder, text = tmp_path / "run/model", "Bans del [MASK] kotings."
     assert_as_in_transformers(tokenizer, folder, [text, " ".join(support.documents()[0])])
-    _, report = transformers.AutoModelForMaskedLM.from_pretrained(folder, output_loading_info=True)
-    assert not report["missing_keys"]
+    (result,) = model.predict(text, top_k=1)
+    (theirs,) = transformers.pipeline("fill-mask", str(folder), top_k=1)(text)
+    ((ours,),) = result["masks"]
+    assert ours["token"] == tokenizer.pieces[theirs["token"]]
+    assert ours["probability"] == pytest.approx(theirs["score"], rel=1e-4)
