@@ -62,7 +62,7 @@ def check_input(context: Context) -> Finding:
 
 def _write_sample(corpus: Sequence[sources.Source], file: files.Path) -> int:
     """The openings of a few files from across each source, a sentence a line. Returns the number of characters."""
-    items: list[sources.Item] = []
+    items: list[sources.Readable] = []
     for source in corpus:
         stride = max(len(source.items) // _FILES_PER_SOURCE, 1)
         items += source.items[::stride][:_FILES_PER_SOURCE]

@@ -46,9 +46,11 @@ class Materials:
     head: Head
 
     @classmethod
-    def load(cls, problem: Problem) -> "Materials":
+    def load(cls, problem: Problem, folder: files.PathLike) -> "Materials":
         data = splits.read(problem.task, problem.data)
         start = loader.load(problem.init, lowercase=problem.lowercase, strip_accents=problem.strip_accents)
+        tokenizer = workdir.Workdir(files.path(folder)).tokenizer_as_begun(start.tokenizer)
+        start = dataclasses.replace(start, tokenizer=tokenizer)
         encoder = problem.model.applied_to(start.config)
         encoder.check_length(problem.settings.max_length, "max_length")
         return cls(problem, data, start, encoder, _head(problem, encoder))

@@ -37,7 +37,7 @@ def run(plan: Sweep | Glue, folder: files.PathLike) -> None:
 
 def _sweep(sweep: Sweep, folder: files.PathLike) -> Results:
     """Each trial has a workdir in trials/, unless it is the only one. The best one's outputs are copied up."""
-    materials = Materials.load(sweep.problem)
+    materials = Materials.load(sweep.problem, folder)
     # The grid is no part of a trial, so that it may grow or shrink around the finished ones.
     trials = [_forgetting(trial, "sweep") for trial in sweep.trials]
     if len(trials) == 1 and not hosts.first((files.path(folder) / _TRIALS).exists):

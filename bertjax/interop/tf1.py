@@ -105,6 +105,8 @@ def save(bundle: Bundle, destination: files.PathLike) -> None:
         log.warning("%s has no field for %s. bertjax will remember; the original code will not.", CONFIG, unsaid)
     if bundle.embedding:
         log.warning("Leaving out the sentence-transformers settings, which a TF1 checkpoint has no place for.")
+    if bundle.tokenizer.fingerprint != bundle.tokenizer.as_the_first_release_read_it().fingerprint:
+        log.warning("bertjax will follow the tokenizer's added tokens; the original code reads vocab.txt alone.")
     named, _ = tensors.export(bundle.params, names.tf1(bundle.config))
     _write_checkpoint(named, folder)
     kinds.write(bundle.tokenizer, folder, bundle.config.max_position_embeddings)

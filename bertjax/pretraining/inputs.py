@@ -82,6 +82,8 @@ def open_inputs(settings: Settings, workdir: Workdir, weights: bool) -> Inputs:
     elif data.vocab:
         is_kept = _was_fetched_before(workdir, data.vocab, "data", "vocab")
         tokenizer = _load_tokenizer(settings, workdir.blueprint if is_kept else data.vocab)
+    if tokenizer:
+        tokenizer = workdir.tokenizer_as_begun(tokenizer)
     model = resolve_model(settings, start.config if start else None, len(tokenizer) if tokenizer else None)
     inputs = Inputs(settings, workdir, start, tokenizer, model)
     if tokenizer is None and inputs.holds_records():

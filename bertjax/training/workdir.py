@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import logging
 import platform
 import time
 import uuid
@@ -15,6 +16,7 @@ from bertjax.data.corpus import own_folders
 from bertjax.errors import UserError
 from bertjax.model.config import ModelConfig
 from bertjax.system import files, hosts, lock
+from bertjax.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
@@ -32,6 +34,8 @@ _LIBRARIES = ("bertjax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-chec
 _MODEL_DEFAULTS = {f"model.{name}": value for name, value in dataclasses.asdict(ModelConfig()).items()}
 
 Fingerprints = Mapping[str, str | None]  # Of the files that a key names. None is not known yet.
+
+log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +70,18 @@ class Workdir:
                 files.check_version(stored.get("format_version"), FORMAT_VERSION, file)
                 return stored
         return None
+
+    def tokenizer_as_begun(self, tokenizer: Tokenizer) -> Tokenizer:
+        """`tokenizer`, unless the run here began with the first release's reading of the same files."""
+        stored = self.stored_config()
+        if stored is None:
+            return tokenizer
+        earlier = tokenizer.as_the_first_release_read_it()
+        began_with_it = any(str(found).startswith(earlier.fingerprint) for found in stored["fingerprints"].values())
+        if earlier.fingerprint == tokenizer.fingerprint or not began_with_it:
+            return tokenizer
+        log.warning("This run began without its tokenizer's added tokens and settings, and goes on so.")
+        return earlier
 
     def check(self, config: Mapping[str, Any], fingerprints: Fingerprints) -> None:
         """Refuses to continue another run's progress, naming what differs.

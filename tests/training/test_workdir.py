@@ -46,3 +46,14 @@ def test_what_cannot_be_made_again_is_explained_and_nothing_is_overwritten(nano,
         config.unlink()
     assert run_train(*nano, "--workdir", copy) == 1
     assert f"--config.init={copy}" in capsys.readouterr().err
+
+
+def test_a_run_that_began_without_its_tokenizers_added_tokens_goes_on_so(nano, nano_finished, copy, tmp_path, capsys):
+    vocabulary = shutil.copytree(nano_finished / "blueprint", tmp_path / "vocabulary")
+    full = json.loads((vocabulary / "tokenizer.json").read_text())
+    full["added_tokens"].append(full["added_tokens"][0] | {"id": full["model"]["vocab"]["ban"], "content": "ban"})
+    (vocabulary / "tokenizer.json").write_text(json.dumps(full))
+    shutil.rmtree(copy / "model")
+    assert run_train(*nano, f"--config.data.vocab={vocabulary}", "--workdir", copy) == 0
+    log = capsys.readouterr().err
+    assert "goes on so" in log and "Resuming from step 12." in log

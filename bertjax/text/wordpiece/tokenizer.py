@@ -187,6 +187,12 @@ class WordPiece(Growable):
             content += [len(self.listed), [dataclasses.astuple(token) for token in self._sought]]
         return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
+    def as_the_first_release_read_it(self) -> "WordPiece":
+        if not set(SPECIAL_TOKENS) <= self.ids.keys():  # It refused these.
+            return self
+        appended = [" ".join(piece.split()) for piece in self.pieces[len(self.listed) :]]
+        return WordPiece([*self.listed, *appended], self.normalizer)
+
     def encode(self, text: str) -> Encoding:
         """The pieces of a text, without [CLS] or [SEP]. As in the original, a literal "[MASK]" is ordinary text."""
         encoding = Encoding([], [])
