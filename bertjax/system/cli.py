@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError, describe
@@ -15,6 +16,9 @@ def run(main: Main, argv: Sequence[str] | None = None) -> int:
     """Runs a command's `main` and returns its exit code."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Unused here, and announced at any log level.
+    # When a checkpoint fails, Orbax leaves a task behind for every array, and asyncio prints a traceback for each.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     log = logging.getLogger("bertjax")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())

@@ -90,6 +90,7 @@ def test_hosts_fall_back_from_damage_together_and_leave_a_hung_peer(micro, unbro
     support.damage(tmp_path / "run/checkpoints/12", "truncate")
     codes, logs = finish(*start_hosts([*micro, "--config.hang_minutes=1"], tmp_path / "run", 2, {1: "hang:10"}))
     assert codes == [EXIT_RETRY] * 2 and "Resuming from step 9." in logs[0], logs
+    assert "never retrieved" not in "".join(logs)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What several test modules share."""
 
+import concurrent.futures
 import json
 import pathlib
 import random
@@ -112,7 +113,8 @@ def start_hosts(flags, workdir, count, faults):
 def finish(*processes):
     """The exit codes and logs. Nothing is left running, whatever happens."""
     try:
-        logs = [process.communicate(timeout=600)[1] for process in processes]
+        with concurrent.futures.ThreadPoolExecutor(len(processes)) as readers:  # A full pipe would stop its host.
+            logs = list(readers.map(lambda process: process.communicate(timeout=600)[1], processes))
         return [process.returncode for process in processes], logs
     finally:
         for process in processes:
