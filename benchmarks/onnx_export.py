@@ -62,6 +62,28 @@ def measure(name, output, texts, score, batch_size):
             f"{sizes[form] / 1e6:.1f} MB ({sizes[form] / sizes['float32']:.2f} x)  "
             f"{len(texts) / seconds[form]:.1f} texts a CPU-second ({seconds['float32'] / seconds[form]:.2f} x)"
         )
+    return {form: 100 * score(values[form]) for form in FILES}
+
+
+def sst2(glue, batch_size):
+    reviews = read(glue / "SST-2/dev.tsv")
+
+    def accuracy(logits):
+        return np.mean(logits.argmax(-1) == [int(review["label"]) for review in reviews])
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    return measure(name, "logits", [review["sentence"] for review in reviews], accuracy, batch_size)
+
+
+def stsb(glue, batch_size):
+    pairs = read(glue / "STS-B/dev.tsv")
+
+    def spearman(unit_vectors):
+        first, second = np.split(unit_vectors, 2)
+        return scipy.stats.spearmanr((first * second).sum(-1), [float(pair["score"]) for pair in pairs]).statistic
+
+    texts = [pair[column] for column in ("sentence1", "sentence2") for pair in pairs]
+    return measure("sentence-transformers/all-MiniLM-L6-v2", "sentence_embedding", texts, spearman, batch_size)
 
 
 def main():
@@ -69,23 +91,8 @@ def main():
     parser.add_argument("--glue", type=pathlib.Path, required=True, help="the folder that holds SST-2 and STS-B")
     parser.add_argument("--batch-size", type=int, default=16)
     flags = parser.parse_args()
-
-    reviews = read(flags.glue / "SST-2/dev.tsv")
-
-    def accuracy(logits):
-        return np.mean(logits.argmax(-1) == [int(review["label"]) for review in reviews])
-
-    classifier = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    measure(classifier, "logits", [review["sentence"] for review in reviews], accuracy, flags.batch_size)
-
-    pairs = read(flags.glue / "STS-B/dev.tsv")
-
-    def spearman(unit_vectors):
-        first, second = np.split(unit_vectors, 2)
-        return scipy.stats.spearmanr((first * second).sum(-1), [float(pair["score"]) for pair in pairs]).statistic
-
-    texts = [pair[column] for column in ("sentence1", "sentence2") for pair in pairs]
-    measure("sentence-transformers/all-MiniLM-L6-v2", "sentence_embedding", texts, spearman, flags.batch_size)
+    sst2(flags.glue, flags.batch_size)
+    stsb(flags.glue, flags.batch_size)
 
 
 if __name__ == "__main__":

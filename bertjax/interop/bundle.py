@@ -69,7 +69,7 @@ class CrossEncoder:
     """What sentence-transformers stores with a classifier that scores pairs."""
 
     activation: str | None = None  # The path of a PyTorch class, which is applied to the score.
-    max_length: int | None = None  # If it is less than the model's positions.
+    max_length: int | None = None
     prompts: dict[str, str] = dataclasses.field(default_factory=dict)
     default_prompt: str | None = None
     problem: str | None = None  # As in `Embedding`.

@@ -22,24 +22,19 @@ def has_own_modules(folder: files.Path) -> bool:
     return embedding_files.read_fields(folder / PROMPTS).get("model_type") == _MODEL_TYPE
 
 
-def read(folder: files.Path, positions: int) -> CrossEncoder | None:
-    """The settings of a classifier that has `positions` positions, or None if it has none."""
+def read(folder: files.Path) -> CrossEncoder | None:
+    """A classifier's settings, or None if it has none."""
     config = embedding_files.read_fields(folder / "config.json")
     older = config.get(_OLDER_KEY)
     activation = (older.get("activation_fn") if isinstance(older, dict) else None) or config.get(_OLDEST_KEY)
-    is_newest = has_own_modules(folder)
-    if not is_newest and not activation:
-        return None
-    max_length = embedding_files.read_max_length(folder)
-    if max_length and max_length >= positions:
-        max_length = None
-    if not is_newest:
-        return CrossEncoder(str(activation), max_length)
+    if not has_own_modules(folder):
+        return CrossEncoder(str(activation)) if activation else None
 
     activation = embedding_files.read_fields(folder / PROMPTS).get("activation_fn") or activation
     problems = [f"a {module.name} module" for module in embedding_files.read_modules(folder) if module not in _MODULES]
     allowed = ("max_seq_length", *embedding_files.SPEED_KEYS)
     problems += embedding_files.unfollowed(embedding_files.read_limits(folder), _USUAL_TRANSFORMER, only=allowed)
+    max_length = embedding_files.read_max_length(folder)
     prompts, default_prompt = embedding_files.read_prompts(folder)
     problem = " and ".join(problems) or None
     return CrossEncoder(activation and str(activation), max_length, prompts, default_prompt, problem)
@@ -53,10 +48,10 @@ def config_fields(settings: CrossEncoder) -> dict[str, Any]:
 
 
 def write(settings: CrossEncoder, folder: files.Path) -> None:
-    """The newest files, if `config_fields` and the tokenizer's length cannot say everything."""
-    if settings.activation and not settings.prompts:
+    """The newest files, if `config_fields` cannot say everything."""
+    if settings.activation and not settings.prompts and not settings.max_length:
         return
     overall = {"model_type": _MODEL_TYPE, "prompts": settings.prompts, "default_prompt_name": settings.default_prompt}
     files.write_json(folder / PROMPTS, overall | {"activation_fn": settings.activation})
-    files.write_json(folder / LIMITS, _TASK)
+    files.write_json(folder / LIMITS, _TASK | {"max_seq_length": settings.max_length})
     embedding_files.write_modules(_MODULES, folder)

@@ -86,10 +86,11 @@ def read(folder: files.Path, hidden_size: int) -> Embedding | None:
     if not problems:
         _check_widths(folder, hidden_size * len(poolings), dense)
     prompts, default_prompt = read_prompts(folder)
+    tokenizer_fields = read_fields(folder / "tokenizer_config.json")
     return Embedding(
         pooling=" and ".join(poolings),
         normalize=any(module.name == "Normalize" for module in modules),
-        max_length=read_max_length(folder),
+        max_length=read_max_length(folder) or _positive(tokenizer_fields, "model_max_length", folder),
         lowercase=bool(limits.get("do_lower_case")),
         problem=" and ".join(dict.fromkeys(problems)) or None,
         dense=tuple(dense),
@@ -158,9 +159,8 @@ def read_limits(folder: files.Path) -> dict[str, Any]:
 
 
 def read_max_length(folder: files.Path) -> int | None:
-    """Newer releases keep the length with the tokenizer."""
-    own = _positive(read_limits(folder), "max_seq_length", folder)
-    return own or _positive(read_fields(folder / "tokenizer_config.json"), "model_max_length", folder)
+    """None if it is the tokenizer's, where newer releases keep it."""
+    return _positive(read_limits(folder), "max_seq_length", folder)
 
 
 def read_prompts(folder: files.Path) -> tuple[dict[str, str], str | None]:

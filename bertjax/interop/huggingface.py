@@ -110,14 +110,12 @@ def _save_settings(bundle: Bundle, folder: files.Path) -> Fields:
     for settings in (bundle.embedding, bundle.cross_encoder):
         if settings and settings.problem:
             log.warning("Leaving out the sentence-transformers settings, which have %s.", settings.problem)
-    max_length = config.max_position_embeddings
     if embedding:
         embedding_files.write(embedding, folder, config.hidden_size)
     if reranker:
         cross_encoder_files.write(reranker, folder)
         fields |= cross_encoder_files.config_fields(reranker)
-        max_length = reranker.max_length or max_length
-    kinds.write(bundle.tokenizer, folder, max_length, token_types=config.type_vocab_size > 1)
+    kinds.write(bundle.tokenizer, folder, config.max_position_embeddings, token_types=config.type_vocab_size > 1)
     return fields
 
 

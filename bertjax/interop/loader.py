@@ -145,8 +145,7 @@ def _describe(place: _Place, model: str) -> _Description:
 
 def _with_sentence_transformers_settings(bundle: Bundle, folder: files.Path) -> Bundle:
     if bundle.task and bundle.task.kind == "classification":
-        reranker = cross_encoder_files.read(folder, bundle.config.max_position_embeddings)
-        bundle = dataclasses.replace(bundle, cross_encoder=reranker)
+        bundle = dataclasses.replace(bundle, cross_encoder=cross_encoder_files.read(folder))
         if cross_encoder_files.has_own_modules(folder):
             return bundle
     return dataclasses.replace(bundle, embedding=embedding_files.read(folder, bundle.config.hidden_size))

@@ -89,7 +89,8 @@ def _differences(saved: Bundle, loaded: Bundle) -> list[str]:
 def _followed_settings(bundle: Bundle) -> object:
     embedding, reranker = huggingface.followed_settings(bundle)
     if embedding and embedding.max_length is None:  # Read back, it is the tokenizer's.
-        embedding = dataclasses.replace(embedding, max_length=bundle.config.max_position_embeddings)
+        positions = bundle.config.max_position_embeddings
+        embedding = dataclasses.replace(embedding, max_length=min(positions, bundle.tokenizer.max_length or positions))
     return embedding, reranker
 
 

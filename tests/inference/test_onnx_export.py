@@ -204,3 +204,12 @@ def test_it_needs_no_pytorch_and_the_cards_example_runs(folder, tmp_path):
     names = {}
     exec(example.replace("FOLDER", str(tmp_path / "out")), names)
     assert names["logits"].shape[::2] == (2, len(bertjax.load(folder).tokenizer))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "least", "most_lost"), [("sst2", 91.0, 1.0), ("stsb", 86.5, 0.5)])
+def test_released_models_lose_little_in_int8(shared, name, least, most_lost):
+    from benchmarks import onnx_export as benchmark
+
+    scores = getattr(benchmark, name)(shared / "data/glue", batch_size=1)
+    assert scores["float32"] > least and scores["float32"] - scores["int8"] <= most_lost
