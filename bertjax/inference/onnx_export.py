@@ -26,7 +26,7 @@ from bertjax.interop.bundle import Bundle
 from bertjax.interop.onnx import model_file, translation
 from bertjax.interop.onnx.graph import Graph, Node
 from bertjax.interop.onnx.model_file import Arrays
-from bertjax.model.config import Execution
+from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.system import files
@@ -75,7 +75,7 @@ def write(bundle: Bundle, destination: files.PathLike, int8: bool = False) -> No
         probe = _Probe(bundle, network, outputs)
         probe.check_float(float_file)
         if int8:
-            model_file.quantize(float_file, int8_file)
+            model_file.quantize(float_file, int8_file, _spared_shape(bundle.config))
             probe.check_int8(int8_file)
 
 
@@ -120,6 +120,16 @@ def padded(examples: Sequence[Example], pad_id: int) -> Arrays:
         "token_type_ids": batch["token_type_ids"],
     }
     return {name: values.astype(np.int64) for name, values in arrays.items()}
+
+
+def _spared_shape(config: ModelConfig) -> tuple[int, int] | None:
+    """The shape of the matrices that int8 leaves in float32, if there are any that their shape tells apart.
+
+    The last matmul of a gated feed-forward reads a product with huge outliers, which would set the scale for the rest.
+    """
+    if config.gated and config.intermediate_size != config.hidden_size:
+        return config.intermediate_size, config.hidden_size
+    return None
 
 
 def _trace(bundle: Bundle, params: Params, outputs: Mapping[str, Output]) -> tuple[dict[str, Node], dict[str, Node]]:

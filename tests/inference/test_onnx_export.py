@@ -101,12 +101,14 @@ def test_an_embedder_has_its_pooling_inside_and_is_written_the_same_each_time(ma
     embedding = Embedding("max and mean", normalize=True, dense=(dense,), truncate_dim=7)
     model = bertjax.Model(dataclasses.replace(make((), modern=True, local_window=8), embedding=embedding))
     model.save(tmp_path / "first", "onnx")
-    model.save(tmp_path / "second", "onnx")
+    model.save(tmp_path / "second", "onnx", int8=True)
     file = tmp_path / "first/onnx/model.onnx"
     assert file.read_bytes() == (tmp_path / "second/onnx/model.onnx").read_bytes()
     assert assert_agrees(model.bundle, tmp_path / "first") == ["last_hidden_state", "sentence_embedding"]
     assert [given.name for given in onnx.load_model(file).graph.input] == ["input_ids", "attention_mask"]
     assert operators(file)["Softmax"] == 2  # The two outputs share one encoder.
+    quantized = operators(tmp_path / "second" / model_file.INT8)
+    assert quantized["MatMulInteger"] == 6 * 2 + 1  # The Dense layer, and all but each gated layer's last.
 
     ids = np.array([model.predict("the cat sat", "tokens")[0]["input_ids"]] * 2)
     found = model_file.open_session(file)({"input_ids": ids, "attention_mask": np.array([[1] * 5, [0] * 5])})

@@ -49,13 +49,18 @@ def write(file: pathlib.Path, inputs: Mapping[str, Node], outputs: Mapping[str, 
     onnx.save_model(model, file, save_as_external_data=is_large, location=f"{file.name}_data")
 
 
-def quantize(source: pathlib.Path, destination: pathlib.Path) -> None:
-    """Weight matrices and embedding tables become 8-bit. A matmul's other factor is quantised as the model runs."""
+def quantize(source: pathlib.Path, destination: pathlib.Path, spared_shape: tuple[int, int] | None = None) -> None:
+    """Weight matrices and embedding tables become 8-bit, but for those of `spared_shape`.
+
+    A matmul's other factor is quantised as the model runs, with one scale for the whole batch.
+    """
     import onnx
     from onnxruntime import quantization
 
     graph = onnx.load_model(source, load_external_data=False).graph
-    matrices = {tensor.name for tensor in graph.initializer if len(tensor.dims) == 2}
+    matrices = {
+        tensor.name for tensor in graph.initializer if len(tensor.dims) == 2 and tuple(tensor.dims) != spared_shape
+    }
     weight_input = {"MatMul": 1, "Gather": 0}
     with_weights = [node for node in graph.node if node.op_type in weight_input]
     chosen = [node.name for node in with_weights if node.input[weight_input[node.op_type]] in matrices]
