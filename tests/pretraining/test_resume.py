@@ -44,9 +44,11 @@ def test_a_run_killed_again_and_again_ends_bit_identical(micro, unbroken, tmp_pa
         ("kill:11", -signal.SIGKILL, "Resuming from step 8."),  # In the second phase.
         ("", 0, "Resuming from step 9."),
     ]
-    for fault, code, message in lives:
-        codes, (log,) = finish(start(micro, tmp_path, fault))
-        assert codes == [code] and message in log and "DAMAGED" not in log and TF_DATA in log, log
+    for number, (fault, code, message) in enumerate(lives):
+        uses_tf_data = number % 2 == 0  # A resumed run may switch, and TensorFlow takes seconds to load.
+        flags = micro if uses_tf_data else [*micro, "--config.data.parallel=False"]
+        codes, (log,) = finish(start(flags, tmp_path, fault))
+        assert codes == [code] and message in log and "DAMAGED" not in log and (TF_DATA in log) == uses_tf_data, log
     np.testing.assert_equal(weights(tmp_path), weights(unbroken[0]))
     assert metrics(tmp_path) == metrics(unbroken[0])
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["12", "8", "9"]

@@ -161,6 +161,7 @@ def test_train_reproduces_the_originals_trace_from_its_checkpoint_and_records(sh
         np.testing.assert_allclose(array, final.get_tensor(name), rtol=0, atol=2e-5, err_msg=name)
 
 
+@pytest.mark.slow
 def test_a_model_learns_words_that_follow_from_their_neighbours(tmp_path):
     # Each document repeats one word, so any neighbour gives a masked word away, and tells true pairs from random ones.
     rng = random.Random(0)

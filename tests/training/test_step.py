@@ -47,7 +47,7 @@ def test_every_mesh_gives_the_losses_of_one_device_and_splits_the_parameters(mes
         for array in (tree["encoder"]["layers"]["output"]["kernel"], tree["encoder"]["embeddings"]["word"]):
             assert array.addressable_shards[0].data.size * 4 == array.size
     kernel = state.trained["encoder"]["layers"]["output"]["kernel"]
-    read = sharding.tree_shardings(state, kernel.sharding.mesh, stored=False)["params"]["encoder"]["layers"]["output"]
+    read = sharding.tree_shardings(state, kernel.sharding.mesh, stored=False).trained["encoder"]["layers"]["output"]
     assert np.prod(read["kernel"].shard_shape(kernel.shape)) * working == kernel.size
 
 
@@ -57,7 +57,7 @@ def test_accumulation_remat_and_scan_change_nothing_beyond_rounding():
 
 
 def test_padded_ids_stay_untouched():
-    params = train()[1]["params"]
+    params = train()[1].params
     assert not np.asarray(params["encoder"]["embeddings"]["word"])[MODEL.vocab_size :].any()
     assert not np.asarray(params["masked_lm"]["bias"])[MODEL.vocab_size :].any()
 
