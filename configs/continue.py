@@ -3,6 +3,9 @@
     python -m bertjax.train --config configs/continue.py --config.init=MODEL --config.data.corpus=CORPUS
 
 The rate is the one that the original's README suggests. Held-out loss is also measured before the first step.
+Only BERT was trained on the next sentence. For RoBERTa, ModernBERT or another family, add
+
+    --config.next_sentence=False --config.data.examples=documents
 """
 
 from ml_collections import ConfigDict

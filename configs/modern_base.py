@@ -5,6 +5,11 @@
 Pre-norm, rotary positions, a gated feed-forward, no biases, global attention in every third layer, 30% masking and a
 warm-up-stable-decay schedule. The last 15% of the steps run at length 8,192 with a larger rotary base. ModernBERT
 took 2T tokens, and used StableAdamW where this uses AdamW with clipping. It exports as Hugging Face's ModernBERT.
+
+To start from the released weights instead, with their tokenizer and rotary bases, and at a gentler rate:
+
+    python -m bertjax.train --config configs/modern_base.py --config.init=answerdotai/ModernBERT-base \\
+        --config.data.corpus=CORPUS --config.steps=10000 --config.batch_size=128 --config.learning_rate=1e-4
 """
 
 from ml_collections import ConfigDict

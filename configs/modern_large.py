@@ -1,6 +1,11 @@
 """ModernBERT-large's architecture with modern_base.py's recipe, trained from scratch.
 
-python -m bertjax.train --config configs/modern_large.py --workdir gs://BUCKET/modern-large
+    python -m bertjax.train --config configs/modern_large.py --workdir gs://BUCKET/modern-large
+
+To start from the released weights instead, with their tokenizer and rotary bases, and at a gentler rate:
+
+    python -m bertjax.train --config configs/modern_large.py --config.init=answerdotai/ModernBERT-large \\
+        --config.data.corpus=CORPUS --config.steps=10000 --config.batch_size=128 --config.learning_rate=5e-5
 """
 
 from ml_collections import ConfigDict

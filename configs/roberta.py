@@ -3,6 +3,11 @@
     python -m bertjax.train --config configs/roberta.py --workdir gs://BUCKET/roberta
 
 RoBERTa took these 500,000 steps over 160 GB of text. For Wikipedia alone, --config.steps=31000 costs what BERT did.
+
+To start from the released weights instead, with their network and tokenizer, and at a gentler rate:
+
+    python -m bertjax.train --config configs/roberta.py --config.init=FacebookAI/roberta-base \\
+        --config.data.corpus=CORPUS --config.steps=10000 --config.batch_size=256 --config.learning_rate=1e-4
 """
 
 from ml_collections import ConfigDict

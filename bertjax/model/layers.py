@@ -19,8 +19,6 @@ from bertjax.model.config import ModelConfig
 
 Batch = Mapping[str, jax.Array]
 
-UNSET = nn.initializers.zeros
-
 SAVE_COSTLY = jax.checkpoint_policies.save_only_these_names("costly")
 
 

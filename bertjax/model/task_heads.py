@@ -9,7 +9,7 @@ from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
 from bertjax.model.head_config import ONE_LAYER, SEVERAL_LAYERS, Head, Output
 from bertjax.model.heads import Transform, pool
-from bertjax.model.layers import UNSET, Batch, dense, gather
+from bertjax.model.layers import Batch, dense, gather, random_normal
 
 # [rows, examples]: where each of a row's packed examples begins and ends.
 POSITIONS = ("first_positions", "last_positions")
@@ -25,14 +25,16 @@ def membership(batch: Batch) -> jax.Array:
 class LSTM(nn.Module):
     """One direction over packed rows. The state is cleared wherever the example changes."""
 
+    config: ModelConfig
     size: int
     dtype: str
     reverse: bool
 
     @nn.compact
     def __call__(self, inputs: jax.Array, example_ids: jax.Array) -> jax.Array:
-        projected = nn.Dense(4 * self.size, dtype=self.dtype, kernel_init=UNSET, name="input")(inputs)
-        recurrent = self.param("recurrent", UNSET, (self.size, 4 * self.size)).astype(self.dtype)
+        initial = random_normal(self.config)
+        projected = nn.Dense(4 * self.size, dtype=self.dtype, kernel_init=initial, name="input")(inputs)
+        recurrent = self.param("recurrent", initial, (self.size, 4 * self.size)).astype(self.dtype)
         continues = example_ids == jnp.roll(example_ids, -1 if self.reverse else 1, axis=1)
 
         def advance(state: tuple[jax.Array, jax.Array], token: tuple[jax.Array, jax.Array]) -> tuple[tuple, jax.Array]:
@@ -51,6 +53,7 @@ class LSTM(nn.Module):
 
 
 class BiLSTM(nn.Module):
+    config: ModelConfig
     head: Head
     dtype: str
 
@@ -59,7 +62,7 @@ class BiLSTM(nn.Module):
         for layer in range(self.head.bilstm_layers):
             inputs = dropout.apply(hidden, self.head.dropout, dropout.site(keys, layer))
             directions = [
-                LSTM(self.head.bilstm_size // 2, self.dtype, name == "backward", name=f"{name}_{layer}")
+                LSTM(self.config, self.head.bilstm_size // 2, self.dtype, name == "backward", name=f"{name}_{layer}")
                 for name in ("forward", "backward")
             ]
             hidden = jnp.concatenate([direction(inputs, example_ids) for direction in directions], axis=-1)
@@ -71,7 +74,7 @@ class LayerSum(nn.Module):
 
     @nn.compact
     def __call__(self, layers: jax.Array) -> jax.Array:
-        weights = jax.nn.softmax(self.param("bias", UNSET, (len(layers),)))
+        weights = jax.nn.softmax(self.param("bias", nn.initializers.zeros, (len(layers),)))
         return jnp.tensordot(weights.astype(layers.dtype), layers, 1)
 
 
@@ -119,7 +122,8 @@ class TaskNetwork(nn.Module):
         hidden = self._features(batch, encoder_keys, None)
         if head.bilstm_layers:
             bilstm_keys = dropout.site(keys, self.config.num_hidden_layers + 2)
-            hidden = BiLSTM(head, self.execution.dtype, name="bilstm")(hidden, batch["example_ids"], bilstm_keys)
+            bilstm = BiLSTM(self.config, head, self.execution.dtype, name="bilstm")
+            hidden = bilstm(hidden, batch["example_ids"], bilstm_keys)
         if reads_one_token:  # Each direction is read where it has seen the whole example.
             forward, backward = jnp.split(hidden, 2, axis=-1)
             return jnp.concatenate([gather(forward, lasts), gather(backward, firsts)], axis=-1)

@@ -169,7 +169,17 @@ class TransformersFamily(Family):
     def standard_name(self, name: str) -> str:
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
         name = name.replace("LayerNorm.beta", "LayerNorm.bias")
-        return self.encoder_prefix + name if name.startswith(self.bare_starts) else name
+        if name.startswith(self.bare_starts):
+            return self.encoder_prefix + name
+        return self._swapped_output_biases().get(name, name)
+
+    def _swapped_output_biases(self) -> dict[str, str]:
+        """The masked-LM bias and its tied copy, each under the other's name, so that the copy is the one that is read.
+
+        A file may hold both with different values, as albert-base-v2 does. transformers then computes with the copy.
+        """
+        biases = {copy: original for copy, original in self.tied.items() if copy.endswith(".bias")}
+        return biases | {original: copy for copy, original in biases.items()}
 
 
 def read_activation(fields: Fields, source: object, key: str = "hidden_act", default: str = "gelu") -> str:

@@ -90,13 +90,14 @@ def test_the_settings_that_released_models_do_not_use_are_followed_too(family, f
     check_masked_lm(family, tmp_path, **fields)
 
 
-def _quick_if_classifier(family, ending):
-    """The classifier is the head that differs most between families."""
-    return pytest.param(family, ending, marks=() if ending == "ForSequenceClassification" else slow)
+def _mostly_slow(family, ending):
+    """The quick ones are the classifiers whose activation is not BERT's."""
+    is_quick = ending == "ForSequenceClassification" and family in ("distilbert", "electra")
+    return pytest.param(family, ending, marks=() if is_quick else slow)
 
 
 @pytest.mark.parametrize(
-    ("family", "ending"), [_quick_if_classifier(*pair) for pair in peers.CLASSES if pair[1] in peers.TASK_ENDINGS]
+    ("family", "ending"), [_mostly_slow(*pair) for pair in peers.CLASSES if pair[1] in peers.TASK_ENDINGS]
 )
 def test_each_task_head_gives_on_a_packed_row_what_transformers_gives_one_by_one(family, ending, tmp_path):
     model = peers.build(family, ending, tmp_path)
@@ -222,6 +223,17 @@ def test_tensors_that_transformers_never_reads_change_nothing(family, ending, le
     assert_same(loader.load(tmp_path), before)
 
 
+def test_of_two_different_masked_lm_biases_the_one_that_transformers_computes_with_is_read(tmp_path):
+    peers.build("albert", "ForMaskedLM", tmp_path / "theirs")
+    file = tmp_path / "theirs/model.safetensors"
+    save_file(load_file(file) | {"predictions.decoder.bias": np.arange(len(support.PIECES), dtype="f")}, file)
+    bundle = loader.load(tmp_path / "theirs")
+    publish.write(bundle, tmp_path / "ours")
+    inputs = peers.their_inputs(bundle.config, range(5, 20), [0] * 15)
+    ours, theirs = (peers.open_export(tmp_path / name)(**inputs).logits for name in ("ours", "theirs"))
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_debertas_masked_lm_head_loads_under_the_originals_names_too(tmp_path):
     model = peers.build("deberta-v2", "ForMaskedLM", tmp_path / "theirs", legacy=False)
     bundle = loader.load(tmp_path / "theirs")
@@ -238,7 +250,7 @@ def test_every_family_continues_pretraining_on_a_mesh_as_on_one_device(family, t
     keys = {"init": tmp_path / "start", "data.corpus": tmp_path / "corpus.txt", "data.held_out": 0.1}
     keys |= {"next_sentence": False, "data.examples": "documents", "phases[0].length": 64, "phases[1].length": 64}
     keys |= {"steps": 10, "batch_size": 8, "learning_rate": 3e-3, "log_every": 1}
-    flags = ["--config=continue.py", *(f"--config.{key}={value}" for key, value in keys.items())]
+    flags = ["--config=configs/continue.py", *(f"--config.{key}={value}" for key, value in keys.items())]
     split = ["--config.mesh.fsdp=2", "--config.mesh.model=2"]
     assert support.run_train(*flags, *split, "--workdir", tmp_path / "split") == 0
     assert support.run_train(*flags, "--workdir", tmp_path / "whole") == 0
@@ -261,8 +273,8 @@ def test_every_family_fine_tunes_on_pairs_and_transformers_predicts_the_same(fam
     lines = [json.dumps({"a": first, "b": second, "label": second}) for first, second in pairs]
     (tmp_path / "data.jsonl").write_text("\n".join(lines))
     keys = {"init": tmp_path / "start", "data.path": tmp_path / "data.jsonl", "data.text": "a", "data.text_pair": "b"}
-    keys |= {"data.label": "label", "max_length": 16, "steps": 60, "learning_rate": 5e-3}
-    flags = ["--config=finetune/classify.py", *(f"--config.{key}={value}" for key, value in keys.items())]
+    keys |= {"max_length": 16, "steps": 60, "learning_rate": 5e-3}
+    flags = ["--config=configs/finetune/classify.py", *(f"--config.{key}={value}" for key, value in keys.items())]
     code, _, log = command(finetune, *flags, "--workdir", tmp_path / "run")
     assert code == 0, log
 
