@@ -36,7 +36,7 @@ _EXECUTION = Execution(dtype="float32", scan=False)  # Unrolled, so that each la
 # keep this bound.
 _TRACED_LENGTHS = "sequence_length <= 256"
 
-# Of the largest output, or of 1. Rounding alone comes to 3e-5 in ModernBERT-base, and a mistake to far more.
+# Of the largest output, or of 1. It cannot be absolute: rounding alone moves ModernBERT-base's logits by 4e-4.
 _TOLERANCE = 2e-4
 _POOR_INT8 = 0.25  # The size of the errors, as a share of the size of the outputs.
 _PROBE = (
