@@ -1,7 +1,5 @@
 """Prints findings as they come, keeps them through a crash, and writes `--output`."""
 
-import contextlib
-import importlib.metadata
 import json
 import os
 import pathlib
@@ -10,10 +8,8 @@ import textwrap
 from typing import IO, Any
 
 from bertjax.checking.findings import Finding
+from bertjax.system import versions
 
-_LIBRARIES = (
-    "bertjax jax jaxlib libtpu jax-cuda12-plugin jax-cuda13-plugin flax optax orbax-checkpoint etils numpy tensorflow"
-).split()
 _COLUMN = 22  # Where a printed detail starts.
 
 
@@ -60,14 +56,6 @@ def show(name: str, finding: Finding) -> None:
     print(f"{finding.status:9}{name}".ljust(_COLUMN) + indented, flush=True)
 
 
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for library in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[library] = importlib.metadata.version(library)
-    return found
-
-
 def check_writable(output: str) -> None:
     """Raises now what `write` would raise after all the checks."""
     if "://" not in output:
@@ -87,7 +75,7 @@ def write(output: str, journal: Journal) -> None:
         {"name": name, "status": finding.status, "detail": finding.detail}
         for name, finding in journal.findings().items()
     ]
-    content = {"checks": checks, "versions": versions(), "hardware": host | journal.devices()}
+    content = {"checks": checks, "versions": versions.installed(), "hardware": host | journal.devices()}
     try:
         from bertjax.system import files
     except ModuleNotFoundError:  # Without etils there are only local files.

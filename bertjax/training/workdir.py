@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import logging
-import platform
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -15,7 +13,7 @@ import jax
 from bertjax.data.corpus import own_folders
 from bertjax.errors import UserError
 from bertjax.model.config import ModelConfig
-from bertjax.system import files, hosts, lock
+from bertjax.system import files, hosts, lock, versions
 from bertjax.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -30,7 +28,6 @@ FREE_KEYS = frozenset(
 # A new field of `ModelConfig` does not, since its default is what earlier releases did.
 BEFORE_THE_KEY_EXISTED: dict[str, Any] = {"objective": "masked_lm", "data.tokenizer": "wordpiece"}
 
-_LIBRARIES = ("bertjax", "jax", "jaxlib", "libtpu", "flax", "optax", "orbax-checkpoint", "numpy", "tensorflow")
 _MODEL_DEFAULTS = {f"model.{name}": value for name, value in dataclasses.asdict(ModelConfig()).items()}
 
 Fingerprints = Mapping[str, str | None]  # Of the files that a key names. None is not known yet.
@@ -96,7 +93,11 @@ class Workdir:
     ) -> None:
         """Checks, then writes config.json. `notes` are stored beside the keys, and never compared."""
         self.check(config, fingerprints)
-        extras = {"fingerprints": dict(fingerprints), "versions": versions(), "format_version": FORMAT_VERSION}
+        extras = {
+            "fingerprints": dict(fingerprints),
+            "versions": versions.installed(),
+            "format_version": FORMAT_VERSION,
+        }
 
         def write() -> None:
             for file in (self._spare_config, self.path / CONFIG):
@@ -166,14 +167,6 @@ def check_shared(folder: files.Path, key: str) -> None:
             f"Host {', '.join(blind)} cannot see what host 0 writes in its {key}. All hosts must share that folder: "
             "use a gs:// path or a network file system."
         )
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for library in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[library] = importlib.metadata.version(library)
-    return found
 
 
 def _differences(stored: Mapping[str, Any], config: Mapping[str, Any], fingerprints: Fingerprints) -> list[str]:
