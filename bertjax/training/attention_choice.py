@@ -52,6 +52,10 @@ def choose(
         return "plain"
     if requested == "plain" or not kernels:
         return "plain"
+    if config.has_attention_bias:
+        if requested != "auto":
+            log.warning("attention=%r cannot add this model's relative bias, so plain attention is used.", requested)
+        return "plain"
 
     shape = Shape(rows // sharding.replicas(mesh.shape), length, config.num_attention_heads // mesh.shape["model"])
     setting = f"{device.device_kind}, {execution.dtype}, {shape.rows} rows of {length}, {shape.heads} heads"

@@ -41,6 +41,12 @@ def test_a_cpu_tries_nothing_and_warns_of_a_kernel_that_it_cannot_run(choose, re
     assert choose("tpu") == "plain" and "does not run on a cpu" in caplog.text
 
 
+def test_a_model_whose_attention_has_a_bias_gets_plain_attention_without_a_trial(choose, seconds, caplog):
+    relative = ModelConfig(hidden_size=32, num_attention_heads=2, relative_attention="scalar")
+    assert choose("auto", relative) == "plain" and not caplog.text
+    assert choose("gpu", relative) == "plain" and "relative bias" in caplog.text
+
+
 def test_an_unknown_name_is_refused(choose):
     with pytest.raises(UserError, match="attention='flash' is not one of auto, plain"):
         choose("flash")
