@@ -3,9 +3,8 @@
     python -m bertjax.train --config configs/continue.py --config.init=MODEL --config.data.corpus=CORPUS
 
 The rate is the one that the original's README suggests. Held-out loss is also measured before the first step.
-Only BERT was trained on the next sentence. For RoBERTa, ModernBERT or another family, add
-
-    --config.next_sentence=False --config.data.examples=documents
+BERT continues on sentence pairs. RoBERTa, the released ModernBERT and the other families continue on masked words
+alone, with `next_sentence=False` and `data.examples=documents`, unless you set those keys.
 """
 
 from ml_collections import ConfigDict

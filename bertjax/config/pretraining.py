@@ -41,6 +41,7 @@ def check(config: ConfigDict) -> Settings:
         phases=tuple(_phase(config, index) for index in range(len(config.phases))),
         schedule_per_phase=config.schedule_per_phase,
         as_written=keys.as_dict(config),
+        chosen_by_user=frozenset(keys.chosen_by_user(config)),
     )
 
 

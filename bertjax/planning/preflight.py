@@ -13,6 +13,7 @@ from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.planning import compiling, costs, slices
 from bertjax.pretraining import preparation, recipe
+from bertjax.pretraining.continuing import suited_to
 from bertjax.pretraining.inputs import resolve_model
 from bertjax.pretraining.recipe import Phase, Recipe
 from bertjax.pretraining.settings import Settings
@@ -80,7 +81,7 @@ def plan(
     if not 0 < mfu <= 1:
         raise UserError(f"--mfu={mfu} is a share of the chips' peak, above 0 and up to 1.")
     tpu = slices.describe(tpu_name)
-    model = model_without_fetching(settings)
+    settings, model = _resolve_without_fetching(settings)
     run_recipe = recipe.build(settings, model)
     try:
         found = Plan.make(settings, run_recipe, tpu, mfu)
@@ -112,19 +113,20 @@ def plan(
     say(f"The run fits {tpu.name}.")
 
 
-def model_without_fetching(settings: Settings) -> ModelConfig:
-    """As `train` resolves it, except that a model or vocabulary that is not on this machine is done without."""
+def _resolve_without_fetching(settings: Settings) -> tuple[Settings, ModelConfig]:
+    """As `train` resolves them, except that a model or vocabulary that is not on this machine is done without."""
     name = settings.init or settings.data.vocab
     if name and not files.is_remote(name):
         try:
             if settings.init:
-                return resolve_model(settings, loader.load(name, weights=False).config, None)
-            return resolve_model(settings, None, len(loader.load_tokenizer(name)))
+                start = loader.load(name, weights=False)
+                return suited_to(settings, start), resolve_model(settings, start.config, None)
+            return settings, resolve_model(settings, None, len(loader.load_tokenizer(name)))
         except hub.NotFetched:
             pass
     if settings.init:
         log.warning("init=%s is not on this machine, so this plan is for the shape under model.* instead.", name)
-    return resolve_model(settings, None, None)
+    return settings, resolve_model(settings, None, None)
 
 
 def _describe_phase(found: Plan, phase: Phase, cost: costs.Cost) -> str:

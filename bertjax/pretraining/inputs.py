@@ -14,6 +14,7 @@ from bertjax.interop.bundle import Bundle
 from bertjax.model import parameters
 from bertjax.model.config import ModelConfig
 from bertjax.model.parameters import Params
+from bertjax.pretraining.continuing import suited_to
 from bertjax.pretraining.settings import Settings
 from bertjax.system import files
 from bertjax.text.tokenizer import Tokenizer
@@ -69,7 +70,10 @@ class Inputs:
 
 
 def open_inputs(settings: Settings, workdir: Workdir, weights: bool) -> Inputs:
-    """With `weights`, those of `init` are loaded too, unless the run has already started from them."""
+    """With `weights`, those of `init` are loaded too, unless the run has already started from them.
+
+    Go on with the result's settings, which may have been suited to `init`.
+    """
     data = settings.data
     start, tokenizer = None, None
     if settings.init:
@@ -77,6 +81,7 @@ def open_inputs(settings: Settings, workdir: Workdir, weights: bool) -> Inputs:
             start = _load_model(settings, workdir.blueprint, weights=False)
         else:
             start = _load_model(settings, settings.init, weights)
+        settings = suited_to(settings, start)
         tokenizer = start.tokenizer
         _check_vocabulary_of_init(settings, tokenizer)
     elif data.vocab:

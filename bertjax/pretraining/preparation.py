@@ -36,7 +36,7 @@ def prepare(settings: Settings, workdir: files.PathLike) -> None:
     inputs = open_inputs(settings, Workdir(files.path(workdir)), weights=False)
     if inputs.holds_records():
         raise UserError("TFRecords need no preparing; `bertjax train` reads them as they are.")
-    run_recipe = recipe.build(settings, inputs.model)
+    run_recipe = recipe.build(inputs.settings, inputs.model)
     hosts.first(lambda: own_folders.mark(inputs.workdir.path))
     fingerprints = store.fingerprints(inputs.store, inputs.sources)
     tokenizer = inputs.tokenizer or learned_tokenizer(inputs, fingerprints)

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 def pretrain(settings: Settings, workdir_name: files.PathLike) -> None:
     inputs = open_inputs(settings, Workdir(files.path(workdir_name)), weights=True)
+    settings = inputs.settings
     records = Records(inputs.sources) if inputs.holds_records() else None
     run_recipe = recipe.build(settings, inputs.model, None if records is None else records.length)
     objective = run_recipe.phases[-1].objective

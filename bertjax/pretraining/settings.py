@@ -60,4 +60,5 @@ class Settings:
     phases: tuple[PhaseSettings, ...]
     schedule_per_phase: bool
 
-    as_written: Mapping[str, Any]  # All the keys as plain data, for the workdir's config.json and nothing else.
+    as_written: Mapping[str, Any]  # All the keys as plain data, for the workdir's config.json.
+    chosen_by_user: frozenset[str] = frozenset()  # Dotted keys. The other values are a shipped config's.

@@ -60,5 +60,4 @@ def test_a_headers_flags_plan_a_run_of_the_released_size(planned, recipe, family
     ],
 )
 def test_plan_counts_shared_layers_narrow_embeddings_and_relative_tables(planned, family, fields, count):
-    flags = ["--config.next_sentence=False", "--config.data.examples=documents"]
-    assert f"Model: {count:,} parameters" in planned("continue.py", family, fields, *flags)
+    assert f"Model: {count:,} parameters" in planned("continue.py", family, fields)

@@ -186,7 +186,7 @@ def their_loss(model, rows):
     ids=["roberta", "modernbert"],
 )
 def test_continuing_starts_at_transformers_loss_and_lowers_it(name, own_keys, shared, tmp_path):
-    keys = {"init": name, "data.corpus": shared / "data/books", "next_sentence": False, "data.examples": "documents"}
+    keys = {"init": name, "data.corpus": shared / "data/books"}
     keys |= {"steps": 10, "batch_size": 4, "phases.1.length": 128, "data.eval_rows": 16, "data.parallel": False}
     keys |= own_keys
     flags = ["--config=configs/continue.py", *(f"--config.{key}={value}" for key, value in keys.items())]

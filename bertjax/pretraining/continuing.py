@@ -1,0 +1,42 @@
+"""A shipped config trains on BERT's sentence pairs. They give way when `init` is of a family that never saw any."""
+
+import dataclasses
+import logging
+
+from bertjax.interop.bundle import Bundle
+from bertjax.pretraining.settings import Settings
+from bertjax.text import kinds
+
+log = logging.getLogger(__name__)
+
+
+def suited_to(settings: Settings, start: Bundle) -> Settings:
+    """The settings with `next_sentence=False`, and documents in place of pairs, where that suits `start`.
+
+    A user who asked for pairs, or for the next sentence, gets them.
+    """
+    written, chosen = settings.as_written, settings.chosen_by_user
+    examples = written["data"]["examples"]
+    asked_for_pairs = examples == "pairs" and "data.examples" in chosen
+    asked_for_next_sentence = written["next_sentence"] and "next_sentence" in chosen
+    if asked_for_pairs or asked_for_next_sentence or _continues_on_pairs(start):
+        return settings
+    if examples != "pairs" and not written["next_sentence"]:
+        return settings
+
+    if examples == "pairs":
+        examples = "documents"
+    log.info("init was not trained on the next sentence, so next_sentence=False and data.examples=%s.", examples)
+    phases = []
+    for phase in settings.phases:
+        rows = dataclasses.replace(phase.rows, examples=examples, next_sentence=False)
+        phases.append(dataclasses.replace(phase, rows=rows))
+    as_written = {**written, "next_sentence": False, "data": written["data"] | {"examples": examples}}
+    return dataclasses.replace(settings, phases=tuple(phases), as_written=as_written)
+
+
+def _continues_on_pairs(start: Bundle) -> bool:
+    """The first release continued all that it could load on pairs, and its runs have to resume."""
+    if start.family == "modernbert":
+        return kinds.name_of(start.tokenizer) == "wordpiece"
+    return start.family in ("bert", "bertjax")
