@@ -46,7 +46,7 @@ def check_config(context: Context) -> Finding:
 
     records_length, *_ = hosts.each(open_here)  # So that one host's error reaches all.
     (inputs,) = opened
-    run_recipe = recipe.build(settings, inputs.model, records_length)
+    run_recipe = recipe.build(inputs.settings, inputs.model, records_length)
     placement = Placement.here(settings.run, run_recipe)
     context.own_run = OwnRun(inputs, run_recipe, placement)
     return Finding(PASS, f"Its inputs open, and its batch splits over the mesh: {placement.describe_mesh()}.")
