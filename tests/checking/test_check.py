@@ -169,7 +169,7 @@ def test_room_on_disk_is_judged_by_the_runs_checkpoints(run_check, tmp_path, mon
 
 
 def test_an_outage_is_no_failure(run_check, tmp_path, monkeypatch):
-    def unavailable(session):
+    def unavailable(context):
         raise Outage("The bucket keeps failing.")
 
     monkeypatch.setattr(storage, "check_write", unavailable)
@@ -232,7 +232,7 @@ def test_it_passes_on_two_processes(tmp_path):
 
 ONLY_A_KERNEL = """
 from bertjax.checking import findings, run
-def judge(session):
+def judge(context):
     return findings.Finding("fail" if "--process-id=1" in sys.argv else "pass", "A kernel.")
 run.CHECKS = [run.Check("kernel", judge, "")]
 """
