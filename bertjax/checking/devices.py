@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bertjax.checking import findings, report
+from bertjax.checking import findings
 from bertjax.checking.context import Context
 from bertjax.checking.findings import FAIL, PASS, WARN, Finding
-from bertjax.system import cluster, hosts
+from bertjax.system import cluster, hosts, versions
 from bertjax.training import sharding
 
 _MATRIX_SIZE = 128
@@ -53,7 +53,7 @@ def check_hosts(context: Context) -> Finding:
         )
     properties: dict[str, Sequence[object]] = {
         "devices": hosts.each(lambda: [device.device_kind for device in jax.local_devices()]),
-        "versions of libraries": hosts.each(report.versions),
+        "versions of libraries": hosts.each(versions.installed),
     }
     for name, by_host in properties.items():
         unlike = [str(host) for host, value in enumerate(by_host) if value != by_host[0]]
