@@ -25,7 +25,9 @@ VARIANTS = ("plain", "no-dropout", "kernel")
 
 def cycles(program: str, scanned_layers: int) -> int:
     """The sum over a program's fusions. The text lists the body of the loop over layers once."""
-    bodies = re.findall(r'body=%([\w.-]+).*op_name="[^"]*encoder\._run/while"', program)
+    bodies = re.findall(r'body=%([\w.-]+).*op_name="[^"]*/encoder[^"]*/while"', program)
+    if not bodies:
+        raise ValueError("The program has no loop over the encoder's layers, so its cycles cannot be counted.")
     total = 0
     for name, text in re.findall(r"^(?:ENTRY )?%([\w.-]+) [^\n]*\{$(.*?)^\}", program, re.MULTILINE | re.DOTALL):
         estimates = [int(found) for found in re.findall(r'"estimated_cycles":"(\d+)"', text)]

@@ -57,8 +57,10 @@ def chosen(model: Loaded, pooling: str | None = None, normalize: bool | None = N
     if pooling is not None:
         if pooling not in POOLINGS:
             raise UserError(f"pooling={pooling!r} is not one of {', '.join(POOLINGS)}.")
-        # Dense layers were trained on the folder's own pooling.
-        embedding = dataclasses.replace(embedding, pooling=pooling, dense=(), problem=None)
+        # The encoder alone: all the rest was trained together with the folder's own pooling.
+        embedding = dataclasses.replace(
+            embedding, pooling=pooling, dense=(), default_prompt=None, truncate_dim=None, problem=None
+        )
     if normalize is not None:
         embedding = dataclasses.replace(embedding, normalize=bool(normalize))
     if embedding.problem:

@@ -14,7 +14,9 @@ from bertjax.data.corpus import own_folders
 from bertjax.errors import UserError
 from bertjax.model.config import ModelConfig
 from bertjax.system import files, hosts, lock, versions
+from bertjax.text import kinds
 from bertjax.text.tokenizer import Tokenizer
+from bertjax.text.tokenizer_kind import Casing
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
@@ -68,17 +70,28 @@ class Workdir:
                 return stored
         return None
 
+    def has_progress(self) -> bool:
+        has_checkpoints = self.checkpoints.exists() and any(self.checkpoints.iterdir())
+        return has_checkpoints or self.model.exists()
+
     def tokenizer_as_begun(self, tokenizer: Tokenizer) -> Tokenizer:
-        """`tokenizer`, unless the run here began with the first release's reading of the same files."""
+        """The rules that the run here began with, if its pieces are those of `tokenizer`; otherwise `tokenizer`.
+
+        The first release ignored some of a folder's settings, so the same files may be read differently now.
+        """
         stored = self.stored_config()
-        if stored is None:
+        if stored is None or not self.has_progress():
             return tokenizer
         earlier = tokenizer.as_the_first_release_read_it()
-        began_with_it = any(str(found).startswith(earlier.fingerprint) for found in stored["fingerprints"].values())
-        if earlier.fingerprint == tokenizer.fingerprint or not began_with_it:
+        kept_file = kinds.find(self.blueprint)  # A sweep's own folder has none.
+        kept = kinds.read(kept_file, Casing()) if kept_file else earlier
+        began_with_it = any(str(found).startswith(kept.fingerprint) for found in stored["fingerprints"].values())
+        if not began_with_it or kept.pieces != earlier.pieces:
             return tokenizer
-        log.warning("This run began without its tokenizer's added tokens and settings, and goes on so.")
-        return earlier
+        if kept.fingerprint != tokenizer.fingerprint:
+            log.warning("This run began with other settings than its tokenizer's files now give, and goes on so.")
+            return kept
+        return kept if kept_file and kept.template != tokenizer.template else tokenizer
 
     def check(self, config: Mapping[str, Any], fingerprints: Fingerprints) -> None:
         """Refuses to continue another run's progress, naming what differs.
@@ -107,8 +120,7 @@ class Workdir:
 
     def _check(self, config: Mapping[str, Any], fingerprints: Fingerprints) -> None:
         stored = self.stored_config()
-        has_checkpoints = self.checkpoints.exists() and any(self.checkpoints.iterdir())
-        if not (has_checkpoints or self.model.exists()):
+        if not self.has_progress():
             return
         if stored is None and self.blueprint.exists():
             raise UserError(

@@ -83,6 +83,7 @@ def test_prompts_dense_layers_and_truncation_are_followed(embedder, command, tmp
     model.bundle = dataclasses.replace(model.bundle, embedding=dataclasses.replace(own, default_prompt="query"))
     np.testing.assert_allclose(model.embed("hello")[0], expected, atol=1e-5)
     np.testing.assert_allclose(model.embed("the cat hello", prompt="")[0], expected, atol=1e-5)
+    np.testing.assert_allclose(model.embed("the cat hello", pooling="mean", normalize=False)[0], mean, atol=1e-5)
 
 
 def test_convert_says_identical_only_when_it_kept_everything(embedder, command, tmp_path):
