@@ -36,7 +36,14 @@ def test_every_shipped_config_resolves_and_traces(name):
     assert ("next_sentence_loss" in sums) == phase.rows.next_sentence and "masked_lm_loss" in sums
 
 
-@pytest.mark.parametrize("name", ["large_lamb", "large_wwm", "roberta", "modern_tiny", "ablations/left_to_right"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "large_lamb",
+        "modern_tiny",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("large_wwm", "roberta", "ablations/left_to_right")),
+    ],
+)
 def test_each_code_path_takes_a_step(micro, tmp_path, name):
     (tmp_path / "small.py").write_text(
         "from bertjax.config import stock\n"

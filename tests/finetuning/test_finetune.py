@@ -35,7 +35,9 @@ def assert_same_weights(first, second):
 
 
 @pytest.mark.parametrize("variant", ["bert", pytest.param("modern", marks=slow), pytest.param("causal", marks=slow)])
-@pytest.mark.parametrize("name", ["classify", "squad2", "swag", "conll", pytest.param("stsb", marks=slow)])
+@pytest.mark.parametrize(
+    "name", ["classify", "squad2", "conll", *(pytest.param(name, marks=slow) for name in ("swag", "stsb"))]
+)
 def test_every_head_learns_its_task(trained, name, variant):
     results = read(trained(name, variant) / "results.json")
     assert list(results) == ["dev"] and results["dev"][METRICS[name]] > 0.9

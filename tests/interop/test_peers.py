@@ -76,7 +76,7 @@ def assert_close(ours, theirs, tolerance=1e-4):
     ("name", "tolerance"),
     [
         (TINY, 1e-4),
-        ("google-bert/bert-base-uncased", 1e-4),
+        pytest.param("google-bert/bert-base-uncased", 1e-4, marks=pytest.mark.slow),
         pytest.param("google-bert/bert-base-cased", 1e-4, marks=pytest.mark.slow),
         pytest.param("google-bert/bert-base-multilingual-cased", 1e-4, marks=pytest.mark.slow),
         pytest.param("google-bert/bert-large-uncased", 1e-3, marks=pytest.mark.slow),
@@ -111,6 +111,7 @@ def test_modernbert_base_gives_the_same_logits_beyond_its_window():
     assert np.abs(logits - expected.logits[0].numpy()).mean() < 3e-5
 
 
+@pytest.mark.slow
 def test_sentence_embeddings_match_sentence_transformers(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     peer = pytest.importorskip("sentence_transformers").SentenceTransformer(name, device="cpu")

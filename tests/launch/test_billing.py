@@ -31,6 +31,7 @@ MOMENTS = {
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.slow
 def test_ctrl_c_names_the_slice_and_a_command_that_deletes_it(cloud, moment):
     wishes, flags, has_come = MOMENTS[moment]
     cloud.setup(**wishes)

@@ -115,6 +115,7 @@ def test_with_the_launcher_gone_workers_retry_then_release_their_slice(cloud):
     assert "trainer 1, start 1, from step 7" in cloud.command("logs", "run", "--worker", "1", *place)
 
 
+@pytest.mark.slow
 def test_up_rejoins_its_run_rides_out_an_outage_and_obeys_down(cloud):
     acts = [["wait:never"]]
     cloud.setup(acts=acts)
@@ -176,6 +177,7 @@ def test_the_log_of_the_worker_that_failed_is_shown_although_a_worker_wrote_the_
     assert "The end of worker 1's log" in output and "trainer 1 leaves with 1" in output
 
 
+@pytest.mark.slow
 def test_up_follows_the_host_that_jax_puts_first_whatever_its_name(cloud):
     output = cloud.up(tpu="tpu7x-16")
     assert "trainer 0, start 0" in output and "trainer 1" not in output

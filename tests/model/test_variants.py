@@ -51,6 +51,7 @@ def one_step(config, data=1, fsdp=1, model=1, accumulation=1, **execution):
     return [metrics.read()[name] for name in ("loss", "grad_norm")]
 
 
+@pytest.mark.slow
 def test_a_mesh_and_a_scan_change_nothing_beyond_rounding():
     np.testing.assert_allclose(one_step(EVERY_VARIANT, fsdp=2, model=2, scan=True), one_step(EVERY_VARIANT), rtol=1e-5)
 

@@ -37,7 +37,7 @@ def test_a_key_in_a_file_may_not_contradict_init_any_more_than_a_flag(nano, nano
     assert "init brings its own shape" in log and "init brings its own vocabulary" in log
 
 
-@pytest.mark.parametrize("key", ["data.vocab", "init"])
+@pytest.mark.parametrize("key", ["data.vocab", pytest.param("init", marks=pytest.mark.slow)])
 def test_a_restart_does_not_ask_hugging_face_again(nano, nano_finished, tmp_path, monkeypatch, key):
     def unreachable(name, patterns):
         raise hub.Unreachable("503")
@@ -55,6 +55,7 @@ def test_a_restart_does_not_ask_hugging_face_again(nano, nano_finished, tmp_path
     np.testing.assert_equal(weights(tmp_path), expected)
 
 
+@pytest.mark.slow
 def test_a_store_that_is_deleted_in_mid_run_costs_no_step(nano, tmp_path, monkeypatch, capsys):
     flags = [*nano, f"--config.data.store={tmp_path}/store", "--config.checkpoint_every=0", "--config.steps=30"]
     batches = Pipeline.batches

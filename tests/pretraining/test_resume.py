@@ -54,6 +54,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(micro, unbroken, tmp_pa
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["12", "8", "9"]
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_saves_on_all_and_one_host_finishes(micro, unbroken, tmp_path):
     flags = [*micro, "--config.checkpoint_every=0", "--config.eval_every=5"]
     codes, logs = finish(*start_hosts(flags, tmp_path, 2, {1: "sigterm:1"}))

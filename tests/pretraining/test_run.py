@@ -122,9 +122,9 @@ def test_the_config_is_checked_before_a_data_set_is_opened(micro, tmp_path, caps
     assert "batch_size=6" in capsys.readouterr().err
 
 
-def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(micro, tmp_path, capsys):
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(nano, tmp_path, capsys):
     flags = ["--config.phases.1.rate_scale=1e38", "--config.checkpoint_every=1", "--config.keep_checkpoints=1"]
-    assert run_train(*micro, *flags, "--workdir", tmp_path) == 1
+    assert run_train(*nano, *flags, "--workdir", tmp_path) == 1
     assert "non-finite" in capsys.readouterr().err
     assert not (tmp_path / "model").exists()
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(loader.load(str(tmp_path)).params))

@@ -66,7 +66,9 @@ def check_masked_lm(family, folder, **fields):
         assert_close(ours[name][compared.numpy()], weight.grad[compared], name)
 
 
-@pytest.mark.parametrize("family", peers.CONFIGS)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in ("roberta", "deberta-v2") else slow) for name in peers.CONFIGS]
+)
 def test_a_packed_row_gives_the_logits_and_gradients_that_transformers_gives_one_by_one(family, tmp_path):
     check_masked_lm(family, tmp_path)
 
