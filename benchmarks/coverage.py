@@ -21,7 +21,7 @@ import tempfile
 
 import numpy as np
 
-from bertjax.data.corpus import shard_format, sources, store
+from bertjax.data.corpus import shards, sources, store
 from bertjax.data.corpus.stored_tokens import SourceTokens
 from bertjax.data.sampling import examples
 from bertjax.data.sampling.packing import Rows
@@ -48,7 +48,7 @@ class NumberedTokens(SourceTokens):
     def read(self, start: int, stop: int) -> np.ndarray:
         real = SourceTokens(self.name, self.manifest, self.shards, self.starts).read(start, stop)
         numbered = np.arange(self.first_id + start, self.first_id + start + len(real), dtype=WIDE)
-        for marker, wide_marker in zip(shard_format.markers(real.dtype), shard_format.markers(WIDE), strict=True):
+        for marker, wide_marker in zip(shards.markers(real.dtype), shards.markers(WIDE), strict=True):
             numbered[real == marker] = wide_marker
         return numbered
 
@@ -64,7 +64,7 @@ def in_random_span(batch: Rows, kind: str, first_id: int) -> np.ndarray:
         a, b = np.split(text, np.flatnonzero(np.diff(text) > 1) + 1)  # Special tokens stand between them.
         # A swapped pair has the same label. Its second span ends just before its first, but for what was truncated.
         gap = ids[row, a[0]] - ids[row, b[-1]]
-        is_swapped = kind == "order" and 0 < gap <= 2 * shard_format.MAX_SENTENCE_TOKENS
+        is_swapped = kind == "order" and 0 < gap <= 2 * shards.MAX_SENTENCE_TOKENS
         result[row, b] = not is_swapped
     return result
 

@@ -23,7 +23,7 @@ import torch
 import transformers
 
 import bertjax
-from bertjax.system import allocator, hardware
+from bertjax.system import hardware, process
 from bertjax.text.wordpiece.tokenizer import WordPiece
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="count CPU-seconds: for one core of a busy machine")
     flags = parser.parse_args()
     clock = time.process_time if flags.cpu_time else time.perf_counter
-    allocator.keep_freed_memory()  # As `predict` does, and for all alike.
+    process.keep_freed_memory()  # As `predict` does, and for all alike.
 
     with open(flags.glue / "MRPC/dev.tsv", encoding="utf-8-sig") as lines:
         pairs = list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))

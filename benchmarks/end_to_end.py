@@ -25,11 +25,11 @@ import numpy as np
 from bertjax import config
 from bertjax.config import pretraining
 from bertjax.data.corpus import store
-from bertjax.pretraining import pipelines, preparation, recipe, run
+from bertjax.pretraining import batches, preparation, recipe, run
 from bertjax.pretraining.inputs import open_inputs
 from bertjax.pretraining.placement import Placement
-from bertjax.pretraining.settings import Settings
-from bertjax.system import allocator, cli, files
+from bertjax.pretraining.recipe import Settings
+from bertjax.system import cli, files, process
 from bertjax.training import metrics, sharding, step
 from bertjax.training import state as train_state
 from bertjax.training.workdir import Workdir
@@ -47,7 +47,7 @@ def overhead(load, folder: pathlib.Path, steps: int, rounds: int = 3) -> None:
     inputs = open_inputs(settings, Workdir(files.path(folder)), weights=False)
     fingerprints, plan = store.fingerprints(inputs.store, inputs.sources), recipe.build(settings, inputs.model)
     tokenizer, (phase,) = inputs.tokenizer or preparation.learned_tokenizer(inputs, fingerprints), plan.phases
-    (pipeline,) = pipelines.open_pipelines(inputs, fingerprints, tokenizer, plan).pipelines
+    (pipeline,) = batches.open_pipelines(inputs, fingerprints, tokenizer, plan).pipelines
     placement = Placement.here(settings.run, plan)
     mesh = placement.mesh
     batch = sharding.put_local_rows(next(pipeline.batches(0, 1, np.arange(phase.batch_size), parallel=False)), mesh)
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["overhead", "resume", "precision"])
     parser.add_argument("--steps", type=int, default=100, help="of each turn in the overhead check")
     flags, overrides = cli.parse(parser, None)
-    allocator.keep_freed_memory()
+    process.keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(scratch)
         overrides.setdefault("data.store", str(folder / "store"))

@@ -16,11 +16,12 @@ import sklearn.metrics
 import torch
 import transformers
 
+from bertjax import tasks
 from bertjax.config import load
-from bertjax.data.labelled import sources
-from bertjax.system import allocator, cli
-from bertjax.tasks import metrics, outcomes, splits, table
-from bertjax.tasks.task import Settings, pick
+from bertjax.data.tables.source import ReadOptions
+from bertjax.system import cli, process
+from bertjax.tasks import metrics, outcomes, splits
+from bertjax.tasks.task import TaskSettings, from_fields
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EVAL_BATCH = 64
@@ -130,7 +131,7 @@ class Span(Classification):
             found = scores.max(), example.context[offsets[start][0] : offsets[end][1]]
             best[example.id] = max(best.get(example.id, found), found)
         found = [{"answer": best[example.id][1], "probability": 1.0} for example in examples]
-        return table.find("span").score(examples, found, ())
+        return tasks.find("span").score(examples, found, ())
 
 
 def collate(features: Sequence[Feature]) -> dict[str, torch.Tensor]:
@@ -190,10 +191,10 @@ def main() -> None:
     cli.add_workdir(parser)
     flags, overrides = cli.parse(parser, None)
     config, workdir = load(flags.config, overrides), pathlib.Path(cli.workdir(flags))
-    allocator.keep_freed_memory()  # As `finetune` does.
+    process.keep_freed_memory()  # As `finetune` does.
     torch.manual_seed(config.seed)
-    reader = table.find(config.task.kind).variant(pick(Settings, config.task))
-    data = splits.read(reader, pick(sources.Data, config.data))
+    reader = tasks.find(config.task.kind).variant(from_fields(TaskSettings, config.task))
+    data = splits.read(reader, from_fields(ReadOptions, config.data))
     tokenizer = transformers.BertTokenizerFast.from_pretrained(config.init)
     task_class = {"classification": Classification, "tagging": Tagging, "span": Span}[config.task.kind]
     if config.task.multi_label:

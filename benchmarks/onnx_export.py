@@ -16,9 +16,9 @@ import numpy as np
 import scipy.stats
 
 import bertjax
-from bertjax.data import rows
-from bertjax.inference import onnx_export
+from bertjax import tasks
 from bertjax.interop.onnx import model_file
+from bertjax.text.examples import lay_out, padded_batch
 
 FILES = {"float32": model_file.FLOAT32, "int8": model_file.INT8}
 
@@ -30,7 +30,7 @@ def read(file):
 
 def measure(name, output, texts, score, batch_size):
     model = bertjax.load(name)
-    examples = [rows.lay_out(model.tokenizer.template, model.tokenizer.encode(text).ids) for text in texts]
+    examples = [lay_out(model.tokenizer.template, model.tokenizer.encode(text).ids) for text in texts]
     by_length = np.argsort([example.length for example in examples], kind="stable")
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(scratch, "model")
@@ -42,7 +42,7 @@ def measure(name, output, texts, score, batch_size):
     seconds = dict.fromkeys(FILES, 0.0)
     for start in range(0, len(examples), batch_size):
         batch = [examples[index] for index in by_length[start : start + batch_size]]
-        inputs = onnx_export.padded(batch, model.tokenizer.pad_id)
+        inputs = padded_batch(batch, model.tokenizer.pad_id)
         for form, run in sessions.items():
             began = time.thread_time()
             found[form].append(run(inputs)[output])
@@ -51,7 +51,9 @@ def measure(name, output, texts, score, batch_size):
 
     sample = slice(None, None, len(texts) // 64)
     if output == "logits":
-        ours = np.stack(model.network.task_logits(examples[sample]))
+        ours = np.stack(
+            model.network.task_logits(tasks.of_model(model.bundle).head(model.bundle.task.labels), examples[sample])
+        )
     else:
         ours = model.embed(texts[sample])
     difference = np.abs(values["float32"][sample] - ours).max()

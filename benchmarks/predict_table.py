@@ -22,7 +22,7 @@ import openpyxl
 import pyarrow.csv
 import pyarrow.parquet
 
-from bertjax.interop import huggingface, shapes, tensors
+from bertjax.interop import huggingface, names, tensors
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model.config import ModelConfig
 from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
@@ -38,7 +38,7 @@ def save_model(folder: pathlib.Path) -> None:
     generator = np.random.default_rng(0)
     flat = {
         name: generator.normal(0, 0.3, shape).astype(np.float32)
-        for name, shape in shapes.standard(config, 2).items()
+        for name, shape in names.standard_shapes(config, 2).items()
         if name.startswith(("encoder", "pooler", "classifier"))
     }
     task = SavedTask("classification", ("negative", "positive"))

@@ -24,8 +24,8 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from bertjax.data.labelled.sources import Data, Source
-from bertjax.tasks.retrieval import cases, measures
+from bertjax.data.tables.source import ReadOptions, TableSource
+from bertjax.tasks.search import pair_files, ranking
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 TINY = "google/bert_uncased_L-2_H-128_A-2"
@@ -69,7 +69,7 @@ def execute(*arguments: object) -> Finished:
         return Finished(output.read(), time.perf_counter() - start, usage.ru_maxrss / 1024, step_ends)
 
 
-def report(name: str, figures: dict[str, Any], keys: Iterable[str] = measures.NAMES) -> None:
+def report(name: str, figures: dict[str, Any], keys: Iterable[str] = ranking.METRICS) -> None:
     print(f"{name:56}", "  ".join(f"{key} {figures[key]:.4f}" for key in keys), flush=True)
 
 
@@ -93,7 +93,7 @@ class Benchmark:
                 for seed in range(self.flags.seeds):
                     results.append(self.evaluate(self.trained(f"{system} {seed}", system, seed=seed), data))
                     report(f"{set_name}, {system}, seed {seed}", results[-1])
-                means = {name: statistics.mean(result[name] for result in results) for name in measures.NAMES}
+                means = {name: statistics.mean(result[name] for result in results) for name in ranking.METRICS}
                 report(f"{set_name}, {system}, mean", means)
 
     def extras(self) -> None:
@@ -144,7 +144,7 @@ class Benchmark:
         print(f"{large / small:.2f} times the memory")
 
     def read(self, name: str, **keys: Any) -> list[Any]:
-        return cases.read(Source(str(self.flags.data / name)), Data(**keys))
+        return pair_files.read(TableSource(str(self.flags.data / name)), ReadOptions(**keys))
 
     def write(self, name: str, pairs: Iterable[tuple[str, str]]) -> pathlib.Path:
         file = self.folder / f"{name}.jsonl"

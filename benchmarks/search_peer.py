@@ -10,7 +10,7 @@ import pathlib
 import sys
 from typing import Any
 
-from bertjax.system import allocator
+from bertjax.system import process
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=-1)
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
-    allocator.keep_freed_memory()  # Before PyTorch starts its threads.
+    process.keep_freed_memory()  # Before PyTorch starts its threads.
 
     import datasets
     import sentence_transformers as st

@@ -24,7 +24,7 @@ import numpy as np
 
 from bertjax.data.sampling import examples, masking, packing
 from bertjax.model.config import PRECISIONS, Execution, ModelConfig
-from bertjax.system import allocator
+from bertjax.system import process
 from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 MODELS = {
@@ -78,7 +78,7 @@ def serve(pipe: Connection, library: str, clock: Callable[[], float], *arguments
     """A contender's process: builds it, then answers calls of its methods."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("bertjax").setLevel(logging.INFO)
-    allocator.keep_freed_memory()  # As `train` does; and the peers get what we give ourselves.
+    process.keep_freed_memory()  # As `train` does; and the peers get what we give ourselves.
     if library == "bertjax":
         from step_bertjax import Contender
     else:

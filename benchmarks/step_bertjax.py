@@ -16,7 +16,7 @@ from bertjax.model import axes, parameters, products
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives import masked_lm
 from bertjax.system import files, hardware
-from bertjax.training import attention_choice, sharding, state, step
+from bertjax.training import autotune, sharding, state, step
 from bertjax.training.optimizer import Optimizer
 
 # An operation belongs to the first part whose pattern matches its name stack. A fusion has that of its last operation.
@@ -31,7 +31,7 @@ PARTS = {
     "optimizer and casts": r"train_step",
 }
 
-_multiply = jax.jit(products.dense)
+_multiply = jax.jit(products.dense_product)
 
 
 class Contender:
@@ -41,7 +41,7 @@ class Contender:
         execution = Execution.on(self.device.platform, precision)
         with tempfile.TemporaryDirectory() as folder:
             record = files.path(folder) / "attention.json"
-            attention = attention_choice.choose(attention, config, execution, mesh, *rows["input_ids"].shape, record)
+            attention = autotune.choose_attention(attention, config, execution, mesh, *rows["input_ids"].shape, record)
         self.execution = dataclasses.replace(execution, attention=attention)
         next_sentence = "cls_positions" in rows
         shapes = parameters.pretraining_shapes(config, next_sentence)

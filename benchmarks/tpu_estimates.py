@@ -14,7 +14,7 @@ from bertjax.data.sampling.masking import Masking
 from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives.masked_lm import MaskedLM
-from bertjax.planning import compiling, slices
+from bertjax.planning import compiling, machines
 from bertjax.pretraining.recipe import Phase
 from bertjax.system import files
 from bertjax.training import sharding
@@ -51,7 +51,7 @@ def main() -> None:
     )
     still = dataclasses.replace(large, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     for tpu in flags.tpu:
-        devices = slices.describe(tpu).devices()
+        devices = machines.describe_slice(tpu).devices()
         mesh = sharding.make_mesh({"data": len(devices), "fsdp": 1, "model": 1}, devices)
         rows, recipe = flags.tokens // flags.length * len(devices), RowRecipe(flags.length, Masking())
         for variant in flags.variants:

@@ -19,6 +19,8 @@ _HOMES = {
     "Tokenizer": "bertjax.text.tokenizer:Tokenizer",
     "UserError": "bertjax.errors:UserError",
     "config": "bertjax.config:",  # Without the colon, a missing dependency would end in endless recursion.
+    "extend": "bertjax.extend:",
+    "task_config": "bertjax.task_config:",
     "fit": "bertjax.fitting:fit",
     "load": "bertjax.inference.model:load",
 }

@@ -5,11 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from bertjax.checking import run
-from bertjax.checking.context import Request
-from bertjax.checking.findings import missing_package
+from bertjax import checking
+from bertjax.checking.results import CheckRequest, missing_package
 from bertjax.errors import UserError
-from bertjax.system import allocator, cli, cluster
+from bertjax.system import cli, cluster, process
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -26,25 +25,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = cli.parse(parser, argv)
     if overrides and not flags.config:
         raise UserError("--config.KEY=VALUE changes a config. Name one with --config FILE.")
-    allocator.keep_freed_memory()
-    run.check(_request(flags, overrides), flags)
+    process.keep_freed_memory()
+    checking.check(_request(flags, overrides), flags)
 
 
-def _request(flags: argparse.Namespace, overrides: dict[str, str]) -> Request:
+def _request(flags: argparse.Namespace, overrides: dict[str, str]) -> CheckRequest:
     if not flags.config:
         workdir = flags.workdir or os.environ.get("BERTJAX_WORKDIR")
-        return Request(workdir, flags.output, why_no_settings="No --config was given.")
+        return CheckRequest(workdir, flags.output, why_no_settings="No --config was given.")
     workdir = cli.workdir(flags)
     try:  # Imported here, so that the devices can be checked where only JAX, Flax and Optax are installed.
         from bertjax import config
         from bertjax.config import pretraining
     except ModuleNotFoundError as error:
-        return Request(workdir, flags.output, why_no_settings=missing_package(error).detail)
+        return CheckRequest(workdir, flags.output, why_no_settings=missing_package(error).detail)
     loaded = config.load(flags.config, overrides)
     if "phases" not in loaded:
         reason = "This is a fine-tuning config, and only pre-training's step and input can be tried."
-        return Request(workdir, flags.output, loaded.attention, why_no_settings=reason)
-    return Request(workdir, flags.output, loaded.attention, pretraining.check(loaded))
+        return CheckRequest(workdir, flags.output, loaded.attention, why_no_settings=reason)
+    return CheckRequest(workdir, flags.output, loaded.attention, pretraining.check(loaded))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--to", choices=export.FORMATS, help="default: tf1 from Hugging Face, otherwise huggingface")
     parser.add_argument("--int8", action="store_true", help="with --to onnx: add a copy with 8-bit weights")
     cli.add_casing(parser)
+    cli.add_task_file(parser)
     flags = parser.parse_args(argv)
+    if flags.config:
+        from bertjax import config
+
+        config.load(flags.config)
     casing = Casing(flags.lowercase, flags.strip_accents)
     export.convert(flags.source, flags.destination, flags.to, casing, flags.int8)
 

@@ -8,19 +8,20 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bertjax.data.corpus.sources import Reading
-from bertjax.data.labelled.sources import Data
+from bertjax import evaluating
+from bertjax.data.corpus.layouts import Reading
+from bertjax.data.tables.source import ReadOptions
 from bertjax.errors import UserError
-from bertjax.evaluating import corpus, run
-from bertjax.evaluating.request import Request
+from bertjax.evaluating import corpus
+from bertjax.evaluating.request import EvaluationRequest
 from bertjax.system import cli
-from bertjax.tasks import bootstrap
+from bertjax.tasks import outcomes
 
 _OPTIONS = ("baseline", "characters", "retriever", "candidates", "width")
 # The `data.*` keys that say how a file is read, with their defaults. The others find a run's files.
 _DATA_KEYS = {
     key: default
-    for key, default in (dataclasses.asdict(Data()) | dataclasses.asdict(Reading())).items()
+    for key, default in (dataclasses.asdict(ReadOptions()) | dataclasses.asdict(Reading())).items()
     if key not in ("path", "train", "dev", "test", "extra")
 }
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -29,10 +30,14 @@ _LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,e\d\s]+\]")
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags, overrides = cli.parse(_parser(), argv)
+    if flags.config:
+        from bertjax import config
+
+        config.load(flags.config)
     given = {name: value for name, value in vars(flags).items() if value is not None}
     if flags.resamples < 0:
         raise UserError(f"--resamples={flags.resamples} must be 0 or more.")
-    request = Request(
+    request = EvaluationRequest(
         model_name=flags.model,
         path=flags.data,
         data_keys=_data_keys(overrides) | {key: value for key, value in given.items() if key in _DATA_KEYS},
@@ -42,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         lowercase=flags.lowercase,
         strip_accents=flags.strip_accents,
     )
-    text = json.dumps(run.evaluate(request), indent=2, ensure_ascii=False)
+    text = json.dumps(evaluating.evaluate(request), indent=2, ensure_ascii=False)
     # An interval, or a row of the confusion matrix, reads better on one line.
     text = _LIST_OF_NUMBERS.sub(lambda found: json.dumps(json.loads(found.group())), text)
     sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
@@ -60,10 +65,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", required=True, help="a Hugging Face name or folder, a TF1 checkpoint, or WORKDIR[@STEP]")
     add("--data", metavar="PATH", help="a labelled file or a corpus; default: a fine-tuned run's own dev set")
     add("--max-length", type=int, metavar="N", help=f"default: as fine-tuned, or {corpus.LENGTH} for a corpus")
-    add("--resamples", type=int, default=bootstrap.RESAMPLES, metavar="N", help="for the intervals; 0 leaves them out")
+    add("--resamples", type=int, default=outcomes.RESAMPLES, metavar="N", help="for the intervals; 0 leaves them out")
     add("--baseline", metavar="MODEL", help="on a corpus, or for an embedder or reranker: a model to compare with")
     add("--encoding", help="default: utf-8")
     cli.add_casing(parser)
+    cli.add_task_file(parser)
 
     add = parser.add_argument_group("a labelled file").add_argument
     add("--text", metavar="COLUMN", help="default: the column that the model was trained on")

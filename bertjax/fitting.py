@@ -8,7 +8,7 @@ import jax
 
 from bertjax.config import finetuning as finetuning_config
 from bertjax.config import pretraining as pretraining_config
-from bertjax.config.data_keys import with_tables_saved
+from bertjax.config.defaults import with_tables_saved
 from bertjax.errors import UserError
 from bertjax.finetuning.settings import Glue
 from bertjax.inference.model import Model, load

@@ -40,13 +40,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     import jax
 
     from bertjax.config import pretraining
-    from bertjax.planning import gpus, preflight, slices
+    from bertjax.planning import preflight
+    from bertjax.planning.machines import describe_gpus, describe_slice
 
     jax.config.update("jax_platforms", "cpu")  # A plan must not take the accelerators of the machine it runs on.
     settings = pretraining.check(loaded)
     stream = sys.stderr if flags.json else sys.stdout
-    machines = slices.describe(flags.tpu) if flags.gpu is None else gpus.describe(flags.gpu)
-    request = preflight.Request(
+    machines = describe_slice(flags.tpu) if flags.gpu is None else describe_gpus(flags.gpu)
+    request = preflight.PlanRequest(
         machines, cli.workdir(flags), flags.mfu, flags.compile, flags.price, flags.budget, flags.tokens
     )
     figures = preflight.plan(settings, request, lambda line: print(line, file=stream, flush=True))

@@ -5,20 +5,26 @@ import re
 import sys
 from collections.abc import Sequence
 
-from bertjax.data.labelled import input_files
-from bertjax.inference import command, embedding, model
+from bertjax import tasks
+from bertjax.data.labelled import inputs
+from bertjax.inference import command
 from bertjax.model.config import PRECISIONS
 from bertjax.system import cache, cli
+from bertjax.tasks.search import vectors
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = _parse(sys.argv[1:] if argv is None else argv)
-    known = {option for mode in model.modes().values() for option in mode.options}
-    request = command.Request(
+    if flags.config:
+        from bertjax import config
+
+        config.load(flags.config)
+    known = {option for task in tasks.by_name().values() for option in task.options}
+    request = command.PredictionRequest(
         models=flags.model,
-        mode=flags.task,
+        task=flags.task,
         source=None if flags.input == "-" else flags.input,
-        reading=input_files.Flags(
+        reading=inputs.InputOptions(
             format=flags.format or "",
             encoding=flags.encoding,
             text=flags.text,
@@ -49,9 +55,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         action="append",
         help="a Hugging Face name or folder, a TF1 checkpoint, or a workdir; repeat it for an ensemble",
     )
-    add("--task", choices=model.modes(), help="default: that of the model's head")
+    add("--task", metavar="NAME", help=f"{', '.join(tasks.by_name())}; default: that of the model's head")
     add("--input", default="-", metavar="FILE", help="a table, JSON lines or one text a line; default: standard input")
-    add("--format", choices=input_files.FORMATS, help="of the input; default: told from its name and first line")
+    add("--format", choices=inputs.INPUT_FORMATS, help="of the input; default: told from its name and first line")
     add("--encoding", default="utf-8", help="of the input")
     add("--text", default="", metavar="COLUMN", help="default: the column that the model was trained on, else text")
     add("--text-pair", default="", metavar="COLUMN", help="likewise for a pair's second text; none leaves it out")
@@ -82,12 +88,13 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--max-length", type=int, metavar="N", help="truncate to this many tokens; default: the model's limit")
     add("--top-k", type=int, metavar="N", help="fill-mask: guesses for each mask, default 5; answer: list the N best")
     add("--null-threshold", type=float, metavar="X", help="answer: give none when that scores X above the best span")
-    add("--pooling", choices=embedding.POOLINGS, help="embed: default: the model's own setting, else mean")
+    add("--pooling", choices=vectors.POOLINGS, help="embed: default: the model's own setting, else mean")
     add("--normalize", action=argparse.BooleanOptionalAction, help="embed: scale to length 1")
     add("--prompt", metavar="NAME", help="embed: put the model's prompt of this name, such as query, before each text")
     add("--width", type=int, metavar="N", help="embed: keep only the first N numbers, normalised again")
     add("--layers", type=_integers, metavar="I,J", help="features: default: -1,-2,-3,-4")
     cli.add_casing(parser)
+    cli.add_task_file(parser)
     words = list(argv)
     if "--layers" in words[:-1]:  # argparse would take "-1,-2" for a flag.
         at = words.index("--layers")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from bertjax import config
-from bertjax.data.corpus.shares import Share
+from bertjax.data.corpus.store_writer import Share
 from bertjax.errors import UserError
 from bertjax.system import cli, cluster
 

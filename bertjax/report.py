@@ -14,15 +14,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("workdirs", nargs="+", metavar="WORKDIR")
     parser.add_argument("--output", metavar="FILE", help="default: report.html in the first workdir")
     parser.add_argument("--data", metavar="PATH", help="where a fine-tuned run's data.path is now, if it has moved")
+    cli.add_task_file(parser)
     flags = parser.parse_args(argv)
     output = flags.output or os.path.join(flags.workdirs[0], "report.html")
 
     import jax
 
-    from bertjax.reporting import page
+    from bertjax import reporting
 
     jax.config.update("jax_platforms", "cpu")  # The run may still be using the accelerators.
-    page.write(flags.workdirs, output, flags.data)
+    if flags.config:
+        from bertjax import config
+
+        config.load(flags.config)
+    reporting.write(flags.workdirs, output, flags.data)
     logging.getLogger("bertjax").info("Wrote %s.", output)
 
 

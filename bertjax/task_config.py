@@ -6,29 +6,34 @@ from typing import Any
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
 
+from bertjax import tasks
 from bertjax.config import keys
 from bertjax.config.defaults import common_defaults
-from bertjax.data.labelled.sources import Data
-from bertjax.model.head_config import Head
-from bertjax.tasks import table
-from bertjax.tasks.task import Settings
+from bertjax.data.tables.source import ReadOptions
+from bertjax.model.config import HeadOptions
+from bertjax.tasks.span import SpanSettings
+from bertjax.tasks.tagging import TaggingSettings
+from bertjax.tasks.task import TaskSettings
+from bertjax.tasks.texts import TextSettings
 
 _USUAL_KIND = "classification"
-_CHOOSING_KINDS = ("classification", "tagging")
-_SEARCH_KINDS = ("embedding", "reranking")  # They take their rate and length from the initial model.
+_PAPERS_VALUES = {"learning_rate": 2e-5, "epochs": 3.0, "max_length": 128, "class_weights": ""}
 
 
 def defaults(kind: str = _USUAL_KIND, metric: str = "", glue: str = "", **data: Any) -> ConfigDict:
     """Returns the config of a task. `metric` chooses a sweep's best run, and `data` sets the `data.*` keys.
 
-    A classifier, a tagger, an embedder or a reranker leaves unset what the run can work out. A task of GLUE has
-    the paper's settings.
+    The task's `unset_keys` are left for the run to work out. A task of GLUE has the paper's values for them too.
     """
     config = common_defaults()
-    settings_class = table.TASKS[kind].settings_class if kind in table.TASKS else Settings  # A flag may yet set it.
-    settings = dataclasses.asdict(settings_class())
+    task = tasks.TASKS.get(kind)  # An unknown kind is refused later, since a flag may yet set another.
+    settings: dict[str, Any] = {}
+    for each in (TextSettings, SpanSettings, TaggingSettings, task.settings_class if task else TaskSettings):
+        settings |= dataclasses.asdict(
+            each()
+        )  # Every config has the first three's keys, so that a flag can set the kind.
     del settings["max_length"]
-    switches = {"tune_threshold": False, "score_overlap": bool(glue), "standardize_scores": not glue}
+    switches = {"score_overlap": bool(glue), "standardize_scores": not glue}
     config.update(
         init="google-bert/bert-base-uncased",
         batch_size=32,
@@ -43,19 +48,17 @@ def defaults(kind: str = _USUAL_KIND, metric: str = "", glue: str = "", **data: 
         class_weights=placeholder(str),
         layer_decay=1.0,
         task=ConfigDict({"kind": _USUAL_KIND, "metric": "", "glue": "", **switches, **settings}),
-        head=ConfigDict(dataclasses.asdict(Head()) | {"pooling": "auto"}),
+        head=ConfigDict(dataclasses.asdict(HeadOptions()) | {"pooling": "auto"}),
         sweep=ConfigDict({"learning_rates": (), "batch_sizes": (), "epochs": (), "restarts": 1, "glue_tasks": ()}),
     )
-    if kind in _SEARCH_KINDS:
-        config.update(epochs=3.0, class_weights="")
-    elif glue or kind not in _CHOOSING_KINDS:
-        config.update(learning_rate=2e-5, epochs=3.0, max_length=128, class_weights="")
+    unset = task.unset_keys if task and not glue else ()
+    config.update({key: value for key, value in _PAPERS_VALUES.items() if key not in unset})
     # Without bias correction Adam's steps are up to six times too long for the whole of a short run.
     config.optimizer.name = "adamw"
-    config.data.update(dataclasses.asdict(Data()))
+    config.data.update(dataclasses.asdict(ReadOptions()))
     keys.mark_as_shipped(config.lock())
 
     # The arguments are the caller's own choices, so they come after the mark.
     config.task.update(kind=kind, metric=metric, glue=glue)
-    config.data.update(dataclasses.asdict(Data(**data)))
+    config.data.update(dataclasses.asdict(ReadOptions(**data)))
     return config

@@ -4,16 +4,33 @@ import sys
 from collections.abc import Sequence
 
 from bertjax import config
-from bertjax.system import allocator, cli, cluster
+from bertjax.system import cli, cluster, process
+
+_MAIN_KEYS = """
+  bertjax train --config configs/laptop.py --config.data.corpus=corpus/
+
+configs, in configs/:
+  smoke.py              a trial of about a minute, which needs no corpus
+  laptop.py             a small model from your text, in under an hour on a CPU
+  continue.py           a released model, trained further on your text
+  base.py, large.py     the paper's two models
+  modern_base.py        ModernBERT's recipe
+
+main keys:
+  data.corpus           your text: a file, a folder or a pattern
+  data.vocab            a vocabulary; leave it empty to learn one from the corpus
+  init                  a model to start from
+  steps, batch_size, learning_rate
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = cli.config_parser("train", __doc__)
+    parser = cli.config_parser("train", __doc__, _MAIN_KEYS)
     cli.add_workdir(parser)
     cluster.add_flags(parser)
     flags, overrides = cli.parse(parser, argv)
     loaded = config.load(flags.config, overrides)
-    allocator.keep_freed_memory()
+    process.keep_freed_memory()
 
     # After the quick checks, since JAX takes seconds to load.
     from bertjax.config import pretraining

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from bertjax.errors import UserError
-from bertjax.interop import growth, publish
+from bertjax.interop import extend_vocab, publish
 from bertjax.system import cli, files
-from bertjax.text import kinds, learning
+from bertjax.text import kinds
 from bertjax.text.tokenizer_kind import Casing
 
 
@@ -22,11 +22,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         return sources.sample_text(flags.corpus, flags.encoding, flags.text_key)
 
     if flags.extend:
-        word_list = growth.WordList(flags.words, flags.encoding) if flags.words else None
-        mining = growth.Mining(read_texts, flags.size) if flags.corpus else None
-        growth.write_extended(flags.extend, flags.output, word_list, mining, flags.fill_unused, casing)
+        word_list = extend_vocab.WordList(flags.words, flags.encoding) if flags.words else None
+        mining = extend_vocab.Mining(read_texts, flags.size) if flags.corpus else None
+        extend_vocab.write_extended(flags.extend, flags.output, word_list, mining, flags.fill_unused, casing)
     else:
-        learning.learn_new(flags.kind or kinds.DEFAULT, files.path(flags.output), read_texts, flags.size, casing)
+        kinds.learn_new(flags.kind or kinds.DEFAULT, files.path(flags.output), read_texts, flags.size, casing)
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -1,6 +1,7 @@
 """The project's shape and its manual."""
 
 import ast
+import collections
 import doctest
 import graphlib
 import pathlib
@@ -18,10 +19,10 @@ SOURCES = {
 # Each of these may import only from itself and those before it. A command may import any of them.
 ORDER = (
     "errors system text model data training interop objectives tasks inference pretraining finetuning planning "
-    "reporting evaluating config task_config checking fitting"
+    "reporting evaluating config task_config checking fitting extend"
 ).split()
 FRAMEWORK_HOMES = {
-    "tensorflow": ("system.framework", "data.", "interop.tf1"),
+    "tensorflow": ("system.runtime", "data.", "interop.tf1"),
     "flax": ("model.",),
     "orbax": ("training.checkpoints",),
     "ml_collections": ("config", "task_config"),
@@ -92,7 +93,7 @@ def test_frameworks_stay_in_their_places():
 
 
 def test_few_modules_lie_loose():
-    assert len(list(ROOT.glob("bertjax/*.py"))) <= 16
+    assert len(list(ROOT.glob("bertjax/*.py"))) <= 17
 
 
 def test_only_wordpiece_knows_how_its_pieces_are_spelled():
@@ -123,3 +124,9 @@ def test_links_and_paths_in_the_manual_lead_somewhere():
             assert not anchor or anchor in anchors(file), (page.name, target, anchor)
         for target in re.findall(r"(?<![\w/])(?:tests|benchmarks|launch|bertjax)/[a-z_/]+\.py", page.read_text()):
             assert (ROOT / target).exists(), (page.name, target)
+
+
+def test_no_public_class_name_is_used_twice():
+    trees = (ast.parse(file.read_text()) for file in SOURCES.values())
+    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []

@@ -17,8 +17,8 @@ from bertjax.config.defaults import phase
 from bertjax.errors import some
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
-from bertjax.training import step_names
-from bertjax.training.stored_keys import BEFORE_THE_KEY_EXISTED, FREE_KEYS, SET_BY_USER, SHIPPED_CONFIG
+from bertjax.training import stored
+from bertjax.training.stored import BEFORE_THE_KEY_EXISTED, FREE_KEYS, SET_BY_USER, SHIPPED_CONFIG
 from bertjax.training.workdir import Workdir, flatten
 
 _KINDS_OF_RUN = ("objective", "task.kind")
@@ -37,7 +37,7 @@ def for_pretraining(config: ConfigDict, folder: files.PathLike) -> ConfigDict:
     """Returns `config` with the recipe of the run in `folder`. A branch that has yet to begin takes its parent's."""
     runs = Workdir(files.path(folder)).begun_runs()
     if not runs and config.resume_from:
-        parent, _ = step_names.parse(config.resume_from)
+        parent, _ = stored.parse_step_name(config.resume_from)
         runs = Workdir(parent).begun_runs()
     if not runs:
         return config

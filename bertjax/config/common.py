@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 from bertjax.config import keys
 from bertjax.errors import UserError
 from bertjax.model.config import PRECISIONS
-from bertjax.training import attention_choice
+from bertjax.training import autotune
 from bertjax.training.optimizer import Optimizer
 from bertjax.training.settings import ModelKeys, RunSettings
 
@@ -22,7 +22,7 @@ def run_settings(config: ConfigDict) -> RunSettings:
     for key, choices in _CHOICES.items():
         if config[key] not in choices:
             raise UserError(f"{key}={config[key]!r} is not one of {', '.join(choices)}.")
-    attention_choice.check_name(config.attention)
+    autotune.check_attention_name(config.attention)
     return RunSettings(
         seed=config.seed,
         optimizer=Optimizer(**config.optimizer),

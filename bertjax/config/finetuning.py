@@ -10,15 +10,15 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from bertjax import tasks
 from bertjax.config import begun, common, keys
 from bertjax.config.loading import stock
-from bertjax.data.labelled.sources import Data
+from bertjax.data.tables.source import ReadOptions
 from bertjax.errors import UserError
-from bertjax.finetuning.settings import Glue, Problem, Sweep, Trial
-from bertjax.model.head_config import Head
+from bertjax.finetuning.settings import Glue, Sweep, TaskSpec, Trial
+from bertjax.model.config import HeadOptions
 from bertjax.system import files
-from bertjax.tasks import table
-from bertjax.tasks.task import Settings, pick
+from bertjax.tasks.task import from_fields
 from bertjax.training.optimizer import Schedule
 
 GLUE_TASKS = ("mnli", "qqp", "qnli", "sst2", "cola", "stsb", "mrpc", "rte", "wnli")
@@ -26,6 +26,7 @@ GLUE_TASKS = ("mnli", "qqp", "qnli", "sst2", "cola", "stsb", "mrpc", "rte", "wnl
 # The keys that a sweep may vary, and the `sweep.*` key that lists each one's values.
 _GRIDS = {"learning_rate": "learning_rates", "batch_size": "batch_sizes", "epochs": "epochs"}
 _MAY_BE_UNSET = ("learning_rate", "epochs", "max_length", "class_weights")  # See `finetuning/unset_keys.py`.
+_KEYS_OF_EVERY_TASK = ("kind", "metric", "glue", "score_overlap", "standardize_scores")
 _WINDOW_STEP = 0.75  # Of `max_length`, so that a sentence which one window cuts is whole in the next.
 
 log = logging.getLogger(__name__)
@@ -72,9 +73,9 @@ def _sweep_with(given: ConfigDict, worked_out: Mapping[str, Any]) -> Sweep:
     grid = {key: _grid_values(config, key) for key in _GRIDS} | {"seed": _seeds(config)}
     if config.task.long_text == "windows" and "task.doc_stride" not in chosen and not config.has_begun:
         config.task.doc_stride = max(int(_WINDOW_STEP * config.max_length), 1)
-    problem = _problem(config)
+    spec = _task_spec(config)
     if not config.has_begun:
-        _check_task_keys(config, problem, chosen)
+        _check_task_keys(config, spec, chosen)
     trials = {}
     for values in itertools.product(*grid.values()):
         own = copy.deepcopy(config)
@@ -82,25 +83,26 @@ def _sweep_with(given: ConfigDict, worked_out: Mapping[str, Any]) -> Sweep:
         trial = _trial(keys.mark_as_shipped(own, except_for=chosen))
         trials[trial.name] = trial  # A value that is listed twice runs once.
     varied = {key for key, grid_key in _GRIDS.items() if config.sweep[grid_key]}
-    prompts = {f"task.{name}" for name in ("query_prompt", "document_prompt") if name in config.task}
-    unset_prompts = set() if config.has_begun else prompts - chosen  # An empty one that the user gave means none.
+    inherited = {f"task.{name}" for name in spec.task.inherited_keys if name in config.task}
+    unset_inherited = set() if config.has_begun else inherited - chosen  # An empty one that the user gave means none.
     return Sweep(
-        problem,
+        spec,
         tuple(trials.values()),
-        unset=frozenset((stand_ins.keys() | unset_prompts) - worked_out.keys() - varied),
+        unset=frozenset((stand_ins.keys() | unset_inherited) - worked_out.keys() - varied),
         with_values=functools.partial(_sweep_with, given),
-        must_learn=not problem.glue and chosen.isdisjoint({"steps", "epochs", "sweep.epochs"}),
+        must_learn=not spec.glue and chosen.isdisjoint({"steps", "epochs", "sweep.epochs"}),
     )
 
 
-def _problem(config: ConfigDict) -> Problem:
+def _task_spec(config: ConfigDict) -> TaskSpec:
     if not config.init:
         raise UserError("init is empty. Name the model to fine-tune with --config.init=MODEL.")
-    auto_pooling = config.head.pooling == "auto"
-    return Problem(
-        kind=config.task.kind,
-        data=pick(Data, config.data),
-        settings=pick(table.find(config.task.kind).settings_class, config.task, max_length=config.max_length),
+    task = tasks.find(config.task.kind)
+    settings = from_fields(task.settings_class, config.task, max_length=config.max_length)
+    return TaskSpec(
+        task=task.variant(settings),
+        data=from_fields(ReadOptions, config.data),
+        settings=settings,
         glue=config.task.glue,
         tune_threshold=config.task.tune_threshold,
         score_overlap=config.task.score_overlap,
@@ -111,27 +113,19 @@ def _problem(config: ConfigDict) -> Problem:
         lowercase=config.data.lowercase,
         strip_accents=config.data.strip_accents,
         model=common.model_keys(config),
-        head=pick(Head, config.head, pooling=Head.pooling if auto_pooling else config.head.pooling),
-        auto_pooling=auto_pooling,
+        head=from_fields(HeadOptions, config.head),
         has_begun=config.has_begun,
     )
 
 
-def _check_task_keys(config: ConfigDict, problem: Problem, chosen: set[str]) -> None:
-    """Each `task.*` key that the user set must be one that the task uses."""
-    shared = {field.name for field in dataclasses.fields(Settings)} | {"tune_threshold"}
-    own = {field.name for field in dataclasses.fields(problem.settings)} - shared
-    used = {"kind", "metric", "glue", "score_overlap", "standardize_scores", *own, *problem.task.keys(problem.settings)}
-    everything_on = dataclasses.replace(problem.settings, multi_label=True, long_text="windows")
-    usable = problem.task.variant(everything_on).keys(everything_on)
+def _check_task_keys(config: ConfigDict, spec: TaskSpec, chosen: set[str]) -> None:
+    """Refuses a `task.*` key that the user set and that the task does not use."""
+    idle = spec.settings.idle_fields()
+    used = {*_KEYS_OF_EVERY_TASK, *dataclasses.asdict(spec.settings)} - idle.keys()
     for name, value in config.task.items():
-        if name in used or f"task.{name}" not in chosen or value is False:
-            continue
-        message = f"task.{name}={value} means nothing to task.kind={problem.kind}."
-        if name in usable:
-            needed = "task.multi_label=True" if name.endswith("threshold") else "task.long_text=windows"
-            message = f"task.{name}={value} means nothing without {needed}."
-        raise UserError(f"{message} Leave it unset.")
+        if name not in used and f"task.{name}" in chosen and value is not False:
+            context = f"without {idle[name]}" if name in idle else f"to task.kind={spec.task.kind}"
+            raise UserError(f"task.{name}={value} means nothing {context}. Leave it unset.")
 
 
 def _trial(config: ConfigDict) -> Trial:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from bertjax import objectives
 from bertjax.config import begun, common, keys
 from bertjax.config.defaults import pretraining_defaults
 from bertjax.data.corpus import sources
@@ -15,8 +16,7 @@ from bertjax.data.sampling import examples
 from bertjax.data.sampling.masking import Masking
 from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
-from bertjax.objectives import table
-from bertjax.pretraining.settings import DataSettings, PhaseSettings, Settings
+from bertjax.pretraining.recipe import DataSettings, PhaseSettings, Settings
 from bertjax.system import files
 from bertjax.text import kinds
 from bertjax.text.tokenizer_kind import Casing
@@ -41,7 +41,7 @@ def check(config: ConfigDict, workdir: files.PathLike | None = None) -> Settings
     run = common.run_settings(config)
     if not config.phases or not all(phase.share > 0 for phase in config.phases):
         raise UserError("A run needs at least one phase, and each phase a share above 0.")
-    objective = table.named(config.objective)
+    objective = objectives.named(config.objective)
     if missing := [key for key in objective.keys if key not in config]:
         raise UserError(f"objective={config.objective} reads the key {missing[0]}, which this config does not have.")
     _refuse_keys_of_other_objectives(config)
@@ -90,8 +90,8 @@ def _checked_with(config: ConfigDict, values: Mapping[str, Any]) -> Settings:
 
 def _refuse_keys_of_other_objectives(config: ConfigDict) -> None:
     chosen = {dotted.partition(".")[0] for dotted in keys.chosen_by_user(config)}
-    for name, other in table.OBJECTIVES.items():
-        for key in chosen.intersection(other.keys).difference(table.named(config.objective).keys):
+    for name, other in objectives.OBJECTIVES.items():
+        for key in chosen.intersection(other.keys).difference(objectives.named(config.objective).keys):
             raise UserError(f"{key} is a key of objective={name}, and this run has objective={config.objective}.")
 
 

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from bertjax.data.corpus import sources
-from bertjax.data.labelled import progress
 from bertjax.errors import UserError
 from bertjax.evaluating import masks
 from bertjax.evaluating.masks import Blanked
-from bertjax.evaluating.request import Evaluated, Request
-from bertjax.inference import chunks
+from bertjax.evaluating.request import Evaluated, EvaluationRequest
 from bertjax.inference.model import Model, load
-from bertjax.system import files
+from bertjax.system import files, progress
+from bertjax.tasks import predicting
 from bertjax.tasks.outcomes import Outcomes, Scores
-from bertjax.tasks.task import pick
+from bertjax.tasks.task import from_fields
 
 OPTIONS = ("baseline", "characters")
 LENGTH = 128  # Not each model's own, since the masks depend on it.
@@ -43,13 +42,13 @@ class PerPrediction(Outcomes):
         return {name: float(sums[chosen].sum() / count) for name, sums in self._sums.items()}
 
 
-def applies(model: Model, request: Request) -> bool:
+def applies(model: Model, request: EvaluationRequest) -> bool:
     return True
 
 
-def evaluate(model: Model, request: Request) -> Evaluated:
+def evaluate(model: Model, request: EvaluationRequest) -> Evaluated:
     _check_head(model, request.model_name)
-    length = model.length_limit(request.max_length, LENGTH)
+    length = model.bundle.length_limit(request.max_length, LENGTH)
     baseline = _baseline(request, model, length) if "baseline" in request.options else None
     text, is_whole = _read(request)
     texts = _blanked(text, model, length)
@@ -78,11 +77,11 @@ def _check_head(model: Model, name: str) -> None:
     raise UserError(f"{name} has no masked-LM head for a corpus, and no fine-tuned one for a labelled file. {advice}")
 
 
-def _baseline(request: Request, model: Model, length: int) -> Model:
+def _baseline(request: EvaluationRequest, model: Model, length: int) -> Model:
     name = request.options["baseline"]
     baseline = load(name, lowercase=request.lowercase, strip_accents=request.strip_accents)
     _check_head(baseline, name)
-    baseline.length_limit(length)
+    baseline.bundle.length_limit(length)
     if baseline.tokenizer.fingerprint != model.tokenizer.fingerprint or baseline.config.causal != model.config.causal:
         raise UserError(
             f"The losses of {name} and {request.model_name} do not compare: they have different tokenizers, or only "
@@ -91,7 +90,7 @@ def _baseline(request: Request, model: Model, length: int) -> Model:
     return baseline
 
 
-def _read(request: Request) -> tuple[list[list[str]], bool]:
+def _read(request: EvaluationRequest) -> tuple[list[list[str]], bool]:
     """Passages of consecutive sentences, and whether they are the whole corpus."""
     if not request.path:
         raise UserError(f"Give a corpus with --data. {request.model_name} is not fine-tuned, so it has no dev set.")
@@ -107,7 +106,7 @@ def _read(request: Request) -> tuple[list[list[str]], bool]:
             "corpus. Fine-tune it first."
         )
     log.info("%s has no fine-tuned head, so %s is read as a corpus.", request.model_name, request.path)
-    opened = sources.open_sources(request.path, pick(sources.Reading, keys), sources.Selection.SCORING)
+    opened = sources.open_sources(request.path, from_fields(sources.Reading, keys), sources.Selection.SCORING)
     if any(source.holds_records() for source in opened):
         raise UserError(f"{request.path} holds TFRecords, which are masked already. Give the text itself.")
     passages = list(sources.passages(opened, characters))
@@ -143,15 +142,14 @@ def _facts(texts: Sequence[Blanked], model: Model, length: int) -> dict[str, Any
 
 
 def _sums(model: Model, texts: Sequence[Blanked]) -> dict[str, np.ndarray]:
-    """For each text, its summed loss and its number of right guesses."""
-    from bertjax.evaluating.piece_scores import PieceScorer
-
-    scorer = PieceScorer(model)
+    """Returns each text's summed loss and its number of right guesses."""
     losses, right = [], []
     waiting = progress.logged(texts, "Scoring", len(texts))
-    for chunk in chunks.split(waiting, lambda text: text.example.length, _CHUNK_TOKENS):
-        scores = scorer.score(chunk)
-        starts = np.cumsum([0, *(len(text.targets) for text in chunk[:-1])])
+    for chunk in predicting.in_chunks(waiting, lambda text: text.example.length, _CHUNK_TOKENS):
+        examples, places, by_text = zip(*chunk, strict=True)
+        targets = np.concatenate(by_text)
+        scores = model.network.masked_lm(examples, places, 1, targets)
+        starts = np.cumsum([0, *map(len, by_text[:-1])])
         losses.append(np.add.reduceat(scores.losses.astype(np.float64), starts))
-        right.append(np.add.reduceat(scores.is_right.astype(np.float64), starts))
+        right.append(np.add.reduceat((scores.ids[:, 0] == targets).astype(np.float64), starts))
     return {"masked_lm_loss": np.concatenate(losses), "masked_lm_accuracy": np.concatenate(right)}

@@ -8,42 +8,46 @@ from typing import Any
 
 import numpy as np
 
-from bertjax.data.labelled import progress, sources
-from bertjax.data.labelled.sources import Data, Source
-from bertjax.data.rows import Example
+from bertjax import tasks
+from bertjax.data.labelled import sources
+from bertjax.data.labelled.conll import entities
+from bertjax.data.tables.source import ReadOptions, TableSource, names
 from bertjax.errors import UserError, some
-from bertjax.evaluating import class_names
-from bertjax.evaluating.request import Evaluated, Request
-from bertjax.finetuning import trained_on
-from bertjax.finetuning.recorded import RecordedRun
-from bertjax.inference import chunks, fine_tuned
+from bertjax.evaluating.request import Evaluated, EvaluationRequest
+from bertjax.finetuning import outputs
+from bertjax.finetuning.outputs import RecordedRun
 from bertjax.inference.model import Model
-from bertjax.inference.unknown import UnknownCount
 from bertjax.interop.bundle import SavedTask
-from bertjax.system import files
-from bertjax.tasks import splits
-from bertjax.tasks.task import Task, log_truncation, pick
+from bertjax.system import files, progress
+from bertjax.tasks import predicting, splits
+from bertjax.tasks.predicting import UnknownCount
+from bertjax.tasks.tagging import Tagging
+from bertjax.tasks.task import Task, from_fields, log_truncation
+from bertjax.tasks.texts import TextTask
+from bertjax.text.examples import Example
 
 OPTIONS = ()
-
 _CHUNK_TOKENS = 1 << 15
 _COLUMN_KEYS = ("text", "text_pair", "label", "choices", "columns")  # Those of a run's keys that suit other files too.
+_NUMBERS = dict.fromkeys(("negative", "neg", "no", "false"), "0") | dict.fromkeys(
+    ("positive", "pos", "yes", "true"), "1"
+)
 
 log = logging.getLogger(__name__)
 
 
-def applies(model: Model, request: Request) -> bool:
+def applies(model: Model, request: EvaluationRequest) -> bool:
     return model.bundle.task is not None
 
 
-def evaluate(model: Model, request: Request) -> Evaluated:
+def evaluate(model: Model, request: EvaluationRequest) -> Evaluated:
     saved = model.bundle.task
     assert saved
-    task = fine_tuned.task_of(model.bundle)
-    (predictor,) = fine_tuned.predictors(saved.kind, [model], request.max_length)
-    given_names = class_names.as_given(saved.labels, request.data.labels)
+    task = tasks.of_model(model.bundle)
+    (predictor,) = task.predictors([model], request.max_length)
+    given_names = _classes_as_given(saved.labels, request.data.labels)
     cases, left_out = _read(task, saved, given_names, request)
-    labels = class_names.in_the_file(given_names, cases, one_for_each_word=not task.output(given_names).pools)
+    labels = _classes_in_the_file(task, given_names, cases)
 
     setup = dataclasses.replace(predictor.setup, labels=labels)
     unknown = UnknownCount(setup.tokenizer)
@@ -64,20 +68,7 @@ def evaluate(model: Model, request: Request) -> Evaluated:
     return Evaluated(saved.kind, task.compare(cases, found, labels), facts)
 
 
-def _read(task: Task, saved: SavedTask, labels: Sequence[str], request: Request) -> tuple[list[Any], Collection[int]]:
-    """Returns the cases, and the indices of those that are not to be scored."""
-    run = RecordedRun.behind(request.model_name)
-    if request.path is None:
-        return own_dev_set(run, request)
-
-    data = _usual_reading(saved, run, is_own_data=_place(request.path) in _files_of(run))
-    data = pick(Data, dataclasses.asdict(data) | dict(request.data_keys), path=request.path, labels=",".join(labels))
-    source = sources.single(data)
-    cases = splits.read_one(task, source, data)
-    return cases, trained_on_among(cases, run, source)
-
-
-def trained_on_among(cases: Sequence[Any], run: RecordedRun | None, source: Source) -> set[int]:
+def trained_on_among(cases: Sequence[Any], run: RecordedRun | None, source: TableSource) -> set[int]:
     """Returns the indices of the cases to leave out of the scores, because the run trained on the same texts.
 
     None is left out under GLUE's protocol, nor of the training set itself, whose score can only be meant as that.
@@ -89,7 +80,7 @@ def trained_on_among(cases: Sequence[Any], run: RecordedRun | None, source: Sour
         log.info("The run's training data is not to be found from here, so %s was not checked against it.", source)
         return set()
     task = run.task
-    seen = {index for index, case in enumerate(cases) if trained_on.digest(task, case) in digests}
+    seen = {index for index, case in enumerate(cases) if outputs.digest(task, case) in digests}
     if not seen:
         return seen
     counts = f"The model was trained on {len(seen):,} of the {len(cases):,} examples of {source}"
@@ -108,7 +99,7 @@ def without(left_out: Collection[int], values: Sequence[Any]) -> list[Any]:
     return [value for index, value in enumerate(values) if index not in left_out]
 
 
-def own_dev_set(run: RecordedRun | None, request: Request) -> tuple[list[Any], Collection[int]]:
+def own_dev_set(run: RecordedRun | None, request: EvaluationRequest) -> tuple[list[Any], Collection[int]]:
     """Returns a run's dev set, and the indices of the cases that it did not score."""
     if run is None:
         raise UserError(f"Give a labelled file with --data. {request.model_name} is not a fine-tuning run's workdir.")
@@ -123,14 +114,31 @@ def own_dev_set(run: RecordedRun | None, request: Request) -> tuple[list[Any], C
     return own.cases["dev"], own.unscored("dev")
 
 
-def _usual_reading(saved: SavedTask, run: RecordedRun | None, is_own_data: bool) -> Data:
+def _read(
+    task: Task, saved: SavedTask, labels: Sequence[str], request: EvaluationRequest
+) -> tuple[list[Any], Collection[int]]:
+    """Returns the cases, and the indices of those that are not to be scored."""
+    run = RecordedRun.of_model(request.model_name)
+    if request.path is None:
+        return own_dev_set(run, request)
+
+    data = _usual_reading(saved, run, is_own_data=_place(request.path) in _files_of(run))
+    data = from_fields(
+        ReadOptions, dataclasses.asdict(data) | dict(request.data_keys), path=request.path, labels=",".join(labels)
+    )
+    source = sources.single(data)
+    cases = splits.read_one(task, source, data)
+    return cases, trained_on_among(cases, run, source)
+
+
+def _usual_reading(saved: SavedTask, run: RecordedRun | None, is_own_data: bool) -> ReadOptions:
     """How the model's own training data was read. Its encoding, say, tells nothing about another file's."""
     if run and is_own_data:
         data = run.data
     elif run:
-        data = pick(Data, {key: getattr(run.data, key) for key in _COLUMN_KEYS})
+        data = from_fields(ReadOptions, {key: getattr(run.data, key) for key in _COLUMN_KEYS})
     else:
-        data = pick(Data, saved.settings.get("columns", {}))
+        data = from_fields(ReadOptions, saved.settings.get("columns", {}))
 
     # The first release recorded no `takes_pairs`, and read a second text only from a column that it was given.
     takes_pairs = saved.settings.get("takes_pairs", bool(data.text_pair) if run else None)
@@ -145,7 +153,7 @@ def _usual_reading(saved: SavedTask, run: RecordedRun | None, is_own_data: bool)
 
 def _or_plainly(columns: str, plain_name: str) -> str:
     """Lets a file use a column's usual name in place of the one that the training data had."""
-    return columns if plain_name in sources.names(columns) else f"{columns},{plain_name}".lstrip(",")
+    return columns if plain_name in names(columns) else f"{columns},{plain_name}".lstrip(",")
 
 
 def _files_of(run: RecordedRun | None) -> set[str]:
@@ -159,7 +167,7 @@ def _files_of(run: RecordedRun | None) -> set[str]:
     return {_place(run.data.path), *map(_place, found.values())}
 
 
-def _place(source: Source | str) -> str:
+def _place(source: TableSource | str) -> str:
     """The same for two ways of naming one file."""
     name = str(source)
     return name if name.startswith("tfds:") else str(files.absolute(name))
@@ -171,8 +179,77 @@ def _checked_logits(
     """A class would be chosen even among NaNs, and get a score that looks real."""
     outputs: list[np.ndarray] = []
     waiting = progress.logged(examples, "Scoring", len(examples))
-    for chunk in chunks.split(waiting, lambda example: example.length, _CHUNK_TOKENS):
+    for chunk in predicting.in_chunks(waiting, lambda example: example.length, _CHUNK_TOKENS):
         outputs += logits(chunk)
         if not all(np.isfinite(values).all() for values in outputs[-len(chunk) :]):
             raise UserError("The model's output is not finite. Its weights may have diverged.")
     return outputs
+
+
+def _classes_as_given(own: Sequence[str], listed: str) -> tuple[str, ...]:
+    """The model's classes under the names of `--labels`, if that is given."""
+    given = names(listed)
+    if not given or given == list(own):
+        return tuple(own)
+    if sorted(given) == sorted(own):
+        raise UserError(
+            f"--labels has the model's own classes in another order than its own, which is {some(own)}. Leave --labels "
+            "out if the file means the same by them. If it does not, rename them in the file."
+        )
+    if len(set(given)) != len(given) or len(given) != len(own):
+        raise UserError(
+            f"--labels needs one name for each of the model's {len(own)} classes, in its order: {some(own)}."
+        )
+    return tuple(given)
+
+
+def _classes_in_the_file(task: Task, own: tuple[str, ...], cases: Sequence[Any]) -> tuple[str, ...]:
+    """Returns the model's classes as the file spells them. A released model may say NEGATIVE where a file says 0.
+
+    Refuses a file with a class that the model does not have.
+    """
+    if isinstance(task, Tagging):
+        _check_entity_types(own, cases)
+    if len(own) < 2 or not isinstance(task, TextTask):
+        return own
+
+    first_places: dict[str, str] = {}
+    for case in cases:
+        for label in case.label if isinstance(case.label, tuple) else [case.label]:
+            first_places.setdefault(label, case.where)
+    if first_places.keys() <= set(own):
+        return own
+    for spelling in (_in_the_files_case(own, list(first_places)), _by_number(own)):
+        if len(set(spelling)) == len(own) and first_places.keys() <= set(spelling):
+            pairs = [f"{theirs!r} is {ours!r}" for theirs, ours in zip(spelling, own, strict=True)]
+            log.info("The file's classes are the model's thus: %s.", some(pairs))
+            return spelling
+    unknown = next(label for label in first_places if label not in own)
+    raise UserError(
+        f"{first_places[unknown]}, has the label {unknown!r}, which is not among the model's: {some(own)}. If the file "
+        "has other names for those classes, list them in that order with --labels A,B."
+    )
+
+
+def _in_the_files_case(own: Sequence[str], used: Sequence[str]) -> tuple[str, ...]:
+    spellings = {label.casefold(): label for label in used}
+    return tuple(spellings.get(label.casefold(), label) for label in own)
+
+
+def _by_number(own: Sequence[str]) -> tuple[str, ...]:
+    """The numbers that the classes' names stand for, if they all do. Their order in the model says nothing."""
+    numbers = [_NUMBERS.get(label.casefold(), label.removeprefix("LABEL_")) for label in own]
+    return tuple(numbers) if all(number.isdecimal() for number in numbers) else ()
+
+
+def _check_entity_types(own: Sequence[str], sentences: Sequence[Any]) -> None:
+    """A type that the model lacks can still be scored, as one that it always misses."""
+    known = {entity.type for entity in entities(own)}
+    used = {entity.type for sentence in sentences for entity in entities(sentence.label)}
+    if used and not used & known:
+        raise UserError(
+            f"The file's types of entity ({some(sorted(used))}) are none of the model's, whose tags are {some(own)}. "
+            "If the file has other names for those tags, list them in that order with --labels A,B."
+        )
+    if missing := sorted(used - known):
+        log.warning("The model has no tag for %s, so every such entity counts as missed.", some(missing))

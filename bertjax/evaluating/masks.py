@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.data import rows
-from bertjax.data.rows import Example
+from bertjax.text.examples import Example, lay_out
 from bertjax.text.tokenizer import Tokenizer
 
 RATE = 0.15
@@ -28,11 +27,11 @@ class Blanked(NamedTuple):
 
 def examples(passages: Iterable[Sequence[str]], tokenizer: Tokenizer, length: int) -> Iterator[Example]:
     """Each passage's sentences end to end, cut into examples of up to `length` tokens. No piece is left out."""
-    room = rows.room(tokenizer.template, length, is_pair=False)
+    room = tokenizer.template.room(length, is_pair=False)
     for sentences in passages:
         ids = tokenizer.encode(" ".join(sentences)).ids
         for start in range(0, len(ids), room):
-            yield rows.lay_out(tokenizer.template, ids[start : start + room])
+            yield lay_out(tokenizer.template, ids[start : start + room])
 
 
 def masked(example: Example, tokenizer: Tokenizer) -> Blanked:

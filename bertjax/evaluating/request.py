@@ -4,28 +4,28 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from bertjax.data.labelled.sources import Data
+from bertjax.data.tables.source import ReadOptions
 from bertjax.inference.model import Model
-from bertjax.tasks import bootstrap
+from bertjax.tasks import outcomes
 from bertjax.tasks.outcomes import Outcomes
-from bertjax.tasks.task import pick
+from bertjax.tasks.task import from_fields
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class EvaluationRequest:
     model_name: str  # As it was typed.
     path: str | None  # Likewise. None is the dev set of the run that made the model.
     data_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The `data.*` keys that the user set.
     max_length: int | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The flags that only some evaluations take.
-    resamples: int = bootstrap.RESAMPLES
+    resamples: int = outcomes.RESAMPLES
     lowercase: bool | None = None
     strip_accents: bool | None = None
 
     @property
-    def data(self) -> Data:
+    def data(self) -> ReadOptions:
         """How to read a table, as far as the user has said."""
-        return pick(Data, self.data_keys)
+        return from_fields(ReadOptions, self.data_keys)
 
 
 class Evaluated(NamedTuple):
@@ -39,8 +39,8 @@ class Evaluation(Protocol):
 
     @property
     def OPTIONS(self) -> tuple[str, ...]:
-        """Those of `Request.options` that it takes."""
+        """Those of `EvaluationRequest.options` that it takes."""
 
-    def applies(self, model: Model, request: Request) -> bool: ...
+    def applies(self, model: Model, request: EvaluationRequest) -> bool: ...
 
-    def evaluate(self, model: Model, request: Request) -> Evaluated: ...
+    def evaluate(self, model: Model, request: EvaluationRequest) -> Evaluated: ...

@@ -1,14 +1,22 @@
-"""The scores and prediction files of a fine-tuning run, and whether they are all there and of the present data."""
+"""What a fine-tuning run leaves in its workdir, for itself and for the commands that look at it afterwards."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+from bertjax import tasks
+from bertjax.data.tables.source import ReadOptions
 from bertjax.errors import UserError, printable
-from bertjax.finetuning import trained_on
-from bertjax.finetuning.settings import Problem
+from bertjax.finetuning.settings import TaskSpec
 from bertjax.system import files
+from bertjax.tasks import splits
+from bertjax.tasks.predicting import Prediction
 from bertjax.tasks.splits import Splits
-from bertjax.tasks.task import Prediction
+from bertjax.tasks.task import Task, TaskSettings, from_fields
+from bertjax.training import stored
+from bertjax.training.stored import BEFORE_THE_KEY_EXISTED
+from bertjax.training.workdir import CONFIG
 
 RESULTS = "results.json"
 BASELINES = "baselines"  # Its entry beside the splits, if the task has any.
@@ -17,14 +25,16 @@ PREDICTED = "predicted.json"  # The fingerprint of each split that the outputs a
 
 Results = dict[str, dict[str, float]]  # Metrics by split.
 Baselines = dict[str, Results]  # The same for each simpler method.
-
 _MNLI_FILES = {"test": "MNLI-m", "test_mismatched": "MNLI-mm", "diagnostic": "AX"}
+# A hash of each example that a run trained on, so that `evaluate` knows them in any file. It stays in the workdir: in a
+# model's folder it would let anyone test whether a text was in the training set.
+TRAINED_ON = "trained_on.txt"
 
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
     folder: files.Path
-    problem: Problem
+    spec: TaskSpec
     data: Splits
 
     def names(self) -> list[str]:
@@ -33,13 +43,13 @@ class Outputs:
 
     def write(self, predictions: Mapping[str, Sequence[Prediction]], results: Results, baselines: Baselines) -> None:
         files.write_json(self.folder / PREDICTED, {})  # Until the end, the files are of no one version of the data.
-        task = self.problem.task
+        task = self.spec.task
         for split, found in predictions.items():
-            for name in task.prediction_files(split, self.problem.settings):
+            for name in task.prediction_files(split, self.spec.settings):
                 files.write_text(self.folder / name, task.file_text(name, self.data.cases[split], found))
             if name_for_glue := self._submission_name(split):
                 files.write_text(self.folder / name_for_glue, _submission(found))
-        trained_on.write(self.folder, task, self.data.cases["train"])
+        write_trained_on(self.folder, task, self.data.cases["train"])
         files.write_json(self.folder / RESULTS, {**results, BASELINES: baselines} if baselines else results)
         self.write_fingerprints()
 
@@ -69,13 +79,13 @@ class Outputs:
         return ""
 
     def _names_of(self, split: str) -> list[str]:
-        names = self.problem.task.prediction_files(split, self.problem.settings)
+        names = self.spec.task.prediction_files(split, self.spec.settings)
         name_for_glue = self._submission_name(split)
         return [*names, name_for_glue] if name_for_glue else names
 
     def _submission_name(self, split: str) -> str | None:
         """The file that GLUE's server wants for this split, if it wants one."""
-        glue = self.problem.glue
+        glue = self.spec.glue
         stem = (_MNLI_FILES if glue == "MNLI" else {"test": glue}).get(split)
         return f"{SUBMISSION}/{stem}.tsv" if stem else None
 
@@ -88,6 +98,70 @@ def read_results(folder: files.Path) -> tuple[Results, Baselines]:
     results = files.read_json(folder / RESULTS)
     baselines = results.pop(BASELINES, {})
     return results, baselines
+
+
+def digest(task: Task, case: Any) -> str:
+    return hashlib.sha256(ascii(task.split_key(case)).encode()).hexdigest()[:16]
+
+
+def write_trained_on(folder: files.Path, task: Task, cases: Iterable[Any]) -> None:
+    digests = sorted({digest(task, case) for case in cases})
+    files.write_text(folder / TRAINED_ON, "".join(f"{line}\n" for line in digests))
+
+
+def read_trained_on(folder: files.Path) -> set[str] | None:
+    """None for a run that has not finished, or that an earlier release made."""
+    file = folder / TRAINED_ON
+    return {line for _, line in files.read_lines(file)} if file.exists() else None
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordedRun:
+    path: files.Path
+    config: Mapping[str, Any]  # Its config.json. That of an earlier release lacks the newer keys.
+
+    @classmethod
+    def of_model(cls, model: str) -> "RecordedRun | None":
+        """The run that made a MODEL, if that is a fine-tuning workdir, one of its steps, or its model/ folder."""
+        path, _ = stored.parse_step_name(model)
+        for folder in (path, path.parent) if path.name == "model" else (path,):
+            config = files.read_json(folder / CONFIG) if folder.is_dir() and (folder / CONFIG).exists() else None
+            if isinstance(config, dict) and "fingerprints" in config and "task" in config:
+                return cls(folder, config)
+        return None
+
+    @property
+    def settings(self) -> TaskSettings:
+        settings_class = tasks.find(self.config["task"]["kind"]).settings_class
+        return from_fields(settings_class, self.config["task"], max_length=self.config["max_length"])
+
+    @property
+    def task(self) -> Task:
+        return tasks.find(self.config["task"]["kind"]).variant(self.settings)
+
+    @property
+    def data(self) -> ReadOptions:
+        earlier = {key.removeprefix("data."): value for key, value in BEFORE_THE_KEY_EXISTED.items()}
+        return from_fields(ReadOptions, earlier | self.config["data"])
+
+    def splits(self, moved_to: str | None = None) -> Splits:
+        """Its data, read again. Refuses data that is not what the run was trained and scored on."""
+        data = dataclasses.replace(self.data, path=moved_to or self.data.path)
+        fingerprints = self.config["fingerprints"].values()
+        score_overlap = self.config["task"].get("score_overlap", BEFORE_THE_KEY_EXISTED["task.score_overlap"])
+        found = splits.read(self.task, data, fingerprints, score_overlap)
+        if found.fingerprint("train", "dev") not in fingerprints:
+            raise UserError(f"{data.path} no longer holds the training and dev examples that {self.path} had.")
+        return found
+
+    def training_digests(self) -> set[str] | None:
+        """Returns the `trained_on.digest` of each training example, or None if they cannot be known from here."""
+        if (stored := read_trained_on(self.path)) is not None:
+            return stored
+        try:
+            return {digest(self.task, case) for case in self.splits().cases["train"]}
+        except UserError:
+            return None
 
 
 def _submission(predictions: Sequence[Prediction]) -> str:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from bertjax.finetuning import best, trained_on
+from bertjax.finetuning import keep_best, outputs
 from bertjax.finetuning.outputs import Outputs
 from bertjax.interop import huggingface, loader, model_card
 from bertjax.system import files
@@ -54,7 +54,7 @@ def _replace_all(contents: Mapping[files.Path, bytes]) -> None:
 
 def _contents(trial: Outputs, place: Workdir, trial_count: int) -> Iterator[tuple[files.Path, bytes]]:
     """A model's config marks it as complete, so that comes last."""
-    optional = [name for name in (best.SUMMARY, trained_on.FILE) if (trial.folder / name).exists()]
+    optional = [name for name in (keep_best.SUMMARY, outputs.TRAINED_ON) if (trial.folder / name).exists()]
     for name in (*optional, *trial.names()):
         yield place.path / name, (trial.folder / name).read_bytes()
     model = Workdir(trial.folder).model

@@ -11,36 +11,28 @@ import jax
 import numpy as np
 
 from bertjax.data import rows
-from bertjax.errors import UserError, some
-from bertjax.finetuning import baselines, class_weights, coverage, retrieval, starting, unset_keys, window_batches
-from bertjax.finetuning.batches import Batches
-from bertjax.finetuning.best import SUMMARY, Best, Record
-from bertjax.finetuning.compared_batches import ComparedBatches
-from bertjax.finetuning.outputs import RESULTS, Baselines, Outputs, Results, read_results
+from bertjax.errors import UserError
+from bertjax.finetuning import preparation
+from bertjax.finetuning.keep_best import SUMMARY, BestScore, BestWeights
+from bertjax.finetuning.outputs import RESULTS, Outputs, Results, read_results
+from bertjax.finetuning.preparation import TrialInputs
 from bertjax.finetuning.scoring import Scorer
-from bertjax.finetuning.settings import TRIALS, Problem, Sweep, Trial
-from bertjax.finetuning.window_batches import WindowBatches
-from bertjax.inference.forwards import TaskLogits
+from bertjax.finetuning.settings import Trial
 from bertjax.inference.runner import Runner
-from bertjax.interop import families, huggingface, loader, model_card, score_scale, starting_model
+from bertjax.interop import families, huggingface, loader, model_card, task_classes
 from bertjax.interop.bundle import Bundle, Change, SavedTask
-from bertjax.interop.score_scale import Scale
-from bertjax.model import parameters, readings
-from bertjax.model.config import ModelConfig
-from bertjax.model.head_config import Head
+from bertjax.model import axes, dropout, parameters, readings
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
 from bertjax.system import files, hardware, hosts
-from bertjax.tasks import splits
-from bertjax.tasks.retrieval.base import RetrievalTask
-from bertjax.tasks.splits import Splits
-from bertjax.tasks.task import Item, Setup, Task
-from bertjax.text.tokenizer_kind import Casing
-from bertjax.training import attention_choice, loop, memory, sharding, state, workdir
+from bertjax.tasks.batches import Batches, BatchPlan, Item
+from bertjax.tasks.forwards import TaskLogits
+from bertjax.tasks.task import INITIAL_MODEL, Setup, Task
+from bertjax.training import autotune, loop, sharding, state, step_cost, workdir
 from bertjax.training.loss import Halves, Loss, RowKeys, Sums
-from bertjax.training.passes import Pass
 from bertjax.training.step import make_step
+from bertjax.training.step_cost import Pass
 
 _STEPS_TO_CHOOSE_AMONG = 5  # For `keep_best`, in a run of no more than one epoch.
 _ROUNDING = 1e-6  # Two dev scores that are this close are the same.
@@ -48,66 +40,16 @@ _ROUNDING = 1e-6  # Two dev scores that are this close are the same.
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Materials:
-    """A problem's data and starting model, read once for all its trials."""
-
-    problem: Problem
-    data: Splits
-    start: Bundle
-    encoder: ModelConfig  # That of `start`, with the run's dropout.
-    head: Head
-    class_weights: tuple[float, ...]  # One for each label, or none.
-    score_scale: Scale | None
-
-    @functools.cached_property
-    def fingerprints(self) -> dict[str, str | None]:
-        """Of what a model learns from and is chosen by."""
-        return {
-            "data.path": self.data.fingerprint("train", "dev"),
-            "init": f"{self.start.tokenizer.fingerprint}-{parameters.checksum(self.start.params)}",
-        }
-
-    @functools.cached_property
-    def baselines(self) -> Baselines:
-        return baselines.score(self.problem, self.data, self.start)
-
-
-def prepare(sweep: Sweep, folder: files.PathLike) -> tuple[Sweep, Materials]:
-    """Reads and checks the data and the starting model. Returns them, after the sweep with its unset keys filled in."""
-    problem, place = sweep.problem, workdir.Workdir(files.path(folder))
-    data = splits.read(problem.task, problem.data, _fingerprints_in(place), problem.score_overlap)
-    cases = data.cases["train"]
-    problem.task.describe(cases, data.labels)
-    class_weights.resolve(problem, data)  # Bad ones should not wait for a download.
-    scale = problem.task.score_scale(cases, data.labels) if problem.standardize_scores else None
-
-    start = starting_model.load(problem.init, place, Casing(problem.lowercase, problem.strip_accents))
-    tokenizer = place.tokenizer_as_begun(problem.task.adapted_tokenizer(start.tokenizer, cases))
-    start = dataclasses.replace(start, tokenizer=tokenizer)
-    if not problem.has_begun:
-        coverage.check(problem.task, cases, tokenizer)
-
-    sweep = unset_keys.fill(sweep, data, start)
-    problem = retrieval.adapted(sweep.problem, start, cases, place)
-    if weights := class_weights.resolve(problem, data):
-        listed = [f"{label!r} {weight:.3g}" for label, weight in zip(data.labels, weights, strict=True)]
-        log.info("Class weights: %s.", some(listed, 30))
-    encoder = problem.model.applied_to(start.config)
-    encoder.check_length(problem.settings.max_length, "max_length")
-    return sweep, Materials(problem, data, start, encoder, _head(problem, encoder), weights, scale)
-
-
-def run(materials: Materials, trial: Trial, folder: files.PathLike) -> Results:
+def run(inputs: TrialInputs, trial: Trial, folder: files.PathLike) -> Results:
     """Does whatever is left to do in the workdir `folder`."""
-    finetuning = _FineTuning(materials, trial)
+    finetuning = _FineTuning(inputs, trial)
     with workdir.claim(folder) as place:
-        place.check(trial.recorded, materials.fingerprints)
-        outputs = Outputs(place.path, materials.problem, materials.data)
+        place.check(trial.recorded, inputs.fingerprints)
+        outputs = Outputs(place.path, inputs.spec, inputs.data)
 
         if not hosts.first(lambda: huggingface.is_complete(place.model)):
             params = finetuning.unless_worse(finetuning.train(place), place)
-            results = finetuning.scorer.write_outputs(params, outputs, materials.baselines)
+            results = finetuning.scorer.write_outputs(params, outputs, inputs.baselines)
             finetuning.export(params, results, place.model)
             log.info("Wrote %s and %s.", place.path / RESULTS, place.model)
             return results
@@ -115,7 +57,7 @@ def run(materials: Materials, trial: Trial, folder: files.PathLike) -> Results:
         if fault := hosts.first(outputs.fault):
             log.info("%s is trained, but %s. Scoring its model again.", place.path, fault)
             params = finetuning.exported_params(place.model)
-            return finetuning.scorer.write_outputs(params, outputs, materials.baselines)
+            return finetuning.scorer.write_outputs(params, outputs, inputs.baselines)
 
         log.info("%s is already finished.", place.path)
         if not hosts.first(lambda: outputs.has_fingerprints):
@@ -126,7 +68,7 @@ def run(materials: Materials, trial: Trial, folder: files.PathLike) -> Results:
 
 def make_loss(task: Task, network: TaskNetwork, setup: Setup) -> Loss:
     def forward(params: Params, batch: Batch, keys: RowKeys) -> tuple[jax.Array, readings.Readings]:
-        run = window_batches.apply if "owners" in batch else readings.apply
+        run = _apply_to_groups if batch["input_ids"].ndim == 3 else readings.apply
         return run(network, params, batch, keys.dropout)
 
     def sums(params: Params, batch: Batch, keys: RowKeys) -> Sums:
@@ -140,43 +82,43 @@ def make_loss(task: Task, network: TaskNetwork, setup: Setup) -> Loss:
 class _FineTuning:
     """A trial's network on this machine's devices."""
 
-    def __init__(self, materials: Materials, trial: Trial):
-        problem, encoder, labels = materials.problem, materials.encoder, materials.data.labels
-        self.materials = materials
+    def __init__(self, inputs: TrialInputs, trial: Trial):
+        spec, encoder, labels = inputs.spec, inputs.start.model.config, inputs.data.labels
+        self.inputs = inputs
         self.trial = trial
-        self.task = problem.task
+        self.task = spec.task
         self.setup = Setup(
-            materials.start.tokenizer,
+            inputs.start.model.tokenizer,
             labels,
-            problem.settings,
+            spec.settings,
             encoder.causal,
-            materials.class_weights,
-            materials.score_scale,
+            inputs.class_weights,
+            inputs.score_scale,
         )
-        self.cases: Sequence[Any] = materials.data.cases["train"]  # `train` adds any mined negatives.
-        self.best_metric = problem.chosen_metric(labels) if trial.keep_best else None
+        self.cases: Sequence[Any] = inputs.data.cases["train"]  # `train` adds any mined negatives.
+        self.best_metric = spec.chosen_metric(labels) if trial.keep_best else None
         self.kept_step: int | None = None  # Known once a run with `keep_best` has trained.
         if trial.run.optimizer.layer_decay < 1 and encoder.shared_layers:
             raise UserError("layer_decay gives each layer its own rate, and this model's layers share their weights.")
         self.mesh = sharding.make_mesh(sharding.mesh_shape(trial.run.mesh, jax.device_count(), encoder))
         execution = trial.run.execution(jax.default_backend())
-        self.network = TaskNetwork(encoder, self.task.output(labels), materials.head, execution)
+        self.network = TaskNetwork(encoder, self.task.head(labels), spec.head, execution)
         self.shapes = parameters.shapes(self.network, *POSITIONS)
         self.passes = [Pass(encoder, scores_vocabulary=False)]
         runner = Runner(self.mesh, execution.dtype)
-        self.scorer = Scorer(problem, materials.data, self.setup, runner, TaskLogits(self.network))
+        self.scorer = Scorer(spec, inputs.data, self.setup, runner, TaskLogits(self.network))
 
     def train(self, place: workdir.Workdir) -> Params:
         """The parameters of the last step or the best, on the devices. It goes on from the newest checkpoint."""
         trial = self.trial
-        self.cases = retrieval.training_cases(self.materials.problem, trial, self.network.config, self.cases, place)
+        self.cases = self.task.training_cases(self.inputs.start, self.inputs.spec.settings, trial.batch_size, place)
         batches = self._batches
-        place.record(trial.recorded, self.materials.fingerprints)
+        place.record(trial.recorded, self.inputs.fingerprints)
         hosts.first(lambda: self._write_blueprint(place))
         if obstacle := families.model_problem(self._bundle(jax.tree.map(_placeholder, self.shapes))):
             log.warning("The fine-tuned model will load in bertjax only: %s.", obstacle)
 
-        best = Best(place.path, self.best_metric) if self.best_metric else None
+        best = BestWeights(place.path, self.best_metric) if self.best_metric else None
         if best and self._eval_every >= batches.steps > 1:
             log.warning("keep_best has only the last step to choose. Set eval_every below %d.", batches.steps)
         job = loop.Job(
@@ -186,7 +128,7 @@ class _FineTuning:
             initial_params=self._initial_params,
             stages=[loop.Stage(batches.steps, functools.partial(self._begin, batches, place, best))],
             learning_rate=lambda step: trial.learning_rate * trial.schedule(step, batches.steps),
-            frozen=("encoder",) if self.network.head.freeze_encoder else (),
+            frozen=("encoder",) if self.network.options.freeze_encoder else (),
             stops_blow_ups=self.task.loss_has_scale(self.setup.labels),
         )
         last = loop.run(job, place, dataclasses.replace(trial.run, eval_every=self._eval_every))
@@ -204,10 +146,10 @@ class _FineTuning:
 
     def unless_worse(self, trained: Params, place: workdir.Workdir) -> Params:
         """Returns the trained parameters; or the initial ones, if those were trained for the task and score higher."""
-        initial_model = self.materials.baselines.get(baselines.INITIAL)
+        initial_model = self.inputs.baselines.get(INITIAL_MODEL)
         if initial_model is None:
             return trained
-        metric = self.materials.problem.chosen_metric(self.setup.labels)
+        metric = self.inputs.spec.chosen_metric(self.setup.labels)
         before, after = initial_model["dev"][metric], self.scorer.dev_scores(trained)[metric]
         if after >= before - _ROUNDING:
             return trained
@@ -226,18 +168,18 @@ class _FineTuning:
             *(compared, place.path, self._batches.steps),
         )
         self.kept_step = 0
-        hosts.first(lambda: files.write_json(place.path / SUMMARY, Record(0, metric, at_step_0)._asdict()))
+        hosts.first(lambda: files.write_json(place.path / SUMMARY, BestScore(0, metric, at_step_0)._asdict()))
         return initial
 
     def export(self, params: Params, results: Results, folder: files.Path) -> None:
         trained = parameters.resize_vocabulary(sharding.fetch(params), self.network.config.vocab_size)
-        trained = score_scale.fold(trained, self.setup.score_scale)
-        history = self.materials.start.history.then(self._for_the_card(results))
+        trained = task_classes.fold_scale(trained, self.setup.score_scale)
+        history = self.inputs.start.model.history.then(self._for_the_card(results))
         hosts.first(lambda: huggingface.save(dataclasses.replace(self._bundle(trained), history=history), folder))
 
     def exported_params(self, folder: files.Path) -> Params:
         """On the devices again. Unlike the last checkpoint, which users often delete, they are sure to be there."""
-        params = score_scale.unfold(loader.load(folder).params, self.setup.score_scale)
+        params = task_classes.unfold_scale(loader.load(folder).params, self.setup.score_scale)
         return state.put(parameters.resize_vocabulary(params, self.network.config.padded_vocab_size), self.mesh)
 
     def _write_blueprint(self, place: workdir.Workdir) -> None:
@@ -246,12 +188,12 @@ class _FineTuning:
             huggingface.save(self._bundle({}), place.blueprint)
 
     def _bundle(self, params: Params) -> Bundle:
-        settings = dataclasses.asdict(self.scorer.setup.settings) | dataclasses.asdict(self.network.head)
-        settings |= self.task.facts(self.materials.data.cases["train"], self.materials.problem.data)
+        settings = dataclasses.asdict(self.scorer.setup.settings) | dataclasses.asdict(self.network.options)
+        settings |= self.task.saved_facts(self.inputs.data.cases["train"], self.inputs.spec.data)
         if self.setup.score_scale:
-            settings[score_scale.KEY] = list(self.setup.score_scale)
-        saved = SavedTask(self.materials.problem.kind, self.setup.labels, settings)
-        start = self.materials.start
+            settings[task_classes.SCALE_KEY] = list(self.setup.score_scale)
+        saved = SavedTask(self.inputs.spec.task.kind, self.setup.labels, settings)
+        start = self.inputs.start.model
         bundle = Bundle(self.network.config, start.tokenizer, params, saved, family=start.family, history=start.history)
         return self.task.exported(bundle)
 
@@ -259,17 +201,17 @@ class _FineTuning:
         """It has only the dev scores, since a finished run may be given other test data."""
         trial = self.trial
         recipe = {
-            "task": self.materials.problem.kind,
-            "training examples": len(self.materials.data.cases["train"]),
+            "task": self.inputs.spec.task.kind,
+            "training examples": len(self.inputs.data.cases["train"]),
             "steps": self._batches.steps,
             "batch_size": trial.batch_size,
             "max_length": self.setup.settings.max_length,
             "learning_rate": trial.learning_rate,
             "schedule": dataclasses.asdict(trial.schedule),
             "optimizer": dataclasses.asdict(trial.run.optimizer),
-            "head": dataclasses.asdict(self.network.head),
+            "head": dataclasses.asdict(self.network.options),
             "seed": trial.run.seed,
-            **retrieval.for_the_card(self.setup.settings),
+            **self.task.card_recipe(self.setup.settings),
         }
         if self.kept_step is not None:
             recipe["kept step"] = self.kept_step
@@ -279,7 +221,7 @@ class _FineTuning:
         tuned = self.scorer.setup.settings != self.setup.settings
         if chosen := [name for name, is_so in (("the step", has_chosen), ("the threshold", tuned)) if is_so]:
             recipe[model_card.CHOSEN_ON_DEV] = chosen
-        if self.materials.problem.score_overlap and (repeats := self.materials.data.repeats.get("dev")):
+        if self.inputs.spec.score_overlap and (repeats := self.inputs.data.repeats.get("dev")):
             recipe["scored dev examples that repeat a training example"] = len(repeats)
         scores = {f"dev {name}": round(float(value), 4) for name, value in results["dev"].items()}
         return Change("Fine-tuning", recipe, self._batches.tokens, scores)
@@ -297,11 +239,8 @@ class _FineTuning:
         total = trial.steps * trial.batch_size if trial.steps else round(trial.epochs * len(items))
         if not total:
             raise UserError(f"epochs={trial.epochs} is too few to train on even one of {len(items):,} examples.")
-        has_windows = self.setup.settings.in_windows and any(len(item.examples) > 1 for item in items)
-        kind: Any = WindowBatches if has_windows else Batches
-        if isinstance(self.task, RetrievalTask) and self.task.couples_rows:
-            kind = functools.partial(ComparedBatches, self.task.comparison)
-        return kind(items, total, trial.batch_size, trial.run.seed, self.network.config.hidden_size, trial.pack)
+        plan = BatchPlan(total, trial.batch_size, trial.run.seed, self.network.config.hidden_size, trial.pack)
+        return self.task.batches(items, plan, self.setup)
 
     @property
     def _eval_every(self) -> int:
@@ -312,10 +251,10 @@ class _FineTuning:
         return epoch if epoch < steps else math.ceil(steps / _STEPS_TO_CHOOSE_AMONG)
 
     def _initial_params(self) -> Params:
-        task = self._bundle({}).task or SavedTask(self.materials.problem.kind)  # As it will be saved.
-        return starting.initial_params(self.materials.start, task, self.network, self.shapes, self.trial.run.seed)
+        task = self._bundle({}).task or SavedTask(self.inputs.spec.task.kind)  # As it will be saved.
+        return preparation.initial_params(self.inputs.start.model, task, self.network, self.shapes, self.trial.run.seed)
 
-    def _begin(self, batches: Batches, place: workdir.Workdir, best: Best | None, done: int) -> loop.Work:
+    def _begin(self, batches: Batches, place: workdir.Workdir, best: BestWeights | None, done: int) -> loop.Work:
         settings, mesh = self.trial.run, self.mesh
         if best:
             best.begin(done, first_evaluation=self._eval_every)
@@ -330,7 +269,7 @@ class _FineTuning:
             *(mesh.size, hosts.count(), accumulation),
         )
         config, execution = self.network.config, self.network.execution
-        attention = attention_choice.choose(
+        attention = autotune.choose_attention(
             settings.attention,
             config,
             execution,
@@ -350,33 +289,25 @@ class _FineTuning:
         """The fewest micro-batches that are expected to fit in memory. Empty rows make any number divide the batch."""
         replicas = sharding.replicas(self.mesh.shape)
         most_rows = int(batches.row_counts(replicas).max())
-        limit = memory.HEADROOM * min(hosts.each(lambda: hardware.memory(self.mesh.local_devices[0])))
+        limit = step_cost.HEADROOM * min(hosts.each(lambda: hardware.memory(self.mesh.local_devices[0])))
         for count in range(1, most_rows // replicas):
             row_count = rows.round_up(most_rows, replicas * count) * batches.rows_per_group
-            shape = memory.BatchShape(row_count, batches.layout.length)
-            if memory.step_bytes(self.passes, shape, self.network.execution, self.mesh.shape, count) <= limit:
+            shape = step_cost.BatchShape(row_count, batches.layout.length)
+            if step_cost.step_bytes(self.passes, shape, self.network.execution, self.mesh.shape, count) <= limit:
                 return count
         return most_rows // replicas
 
 
-def _fingerprints_in(place: workdir.Workdir) -> list[str]:
-    """Those that the run or sweep in a workdir began with. A start that came to nothing binds no later one."""
-    stored = place.stored_config()
-    has_work = place.has_progress() or (place.path / TRIALS).exists()
-    return list(stored["fingerprints"].values()) if stored and has_work else []
-
-
-def _head(problem: Problem, encoder: ModelConfig) -> Head:
-    """A left-to-right model's first token sees nothing, and ModernBERT's recipe never trains it to stand for a text."""
-    head = problem.head
-    if problem.auto_pooling and encoder.causal:
-        return dataclasses.replace(head, pooling="last")
-    if problem.auto_pooling and encoder.pre_norm:
-        return dataclasses.replace(head, pooling="mean")
-    if head.pooling == "cls" and encoder.causal:
-        raise UserError("head.pooling=cls would read a token that sees nothing in a left-to-right model. Use last.")
-    return head
-
-
 def _placeholder(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
     return np.broadcast_to(np.float32(0), leaf.shape)
+
+
+def _apply_to_groups(
+    network: TaskNetwork, params: Params, batch: Batch, keys: jax.Array | None
+) -> tuple[jax.Array, readings.Readings]:
+    """Runs a batch [groups, rows, length], with a key for each group. Its logits are [groups, examples, outputs]."""
+    groups, height, _ = batch["input_ids"].shape
+    by_row = {name: axes.constrain(batch[name].reshape(groups * height, -1), "batch") for name in rows.ARRAYS}
+    row_keys = None if keys is None else dropout.fold(keys[:, None], np.arange(height)).reshape(-1)
+    logits, of_encoder = readings.apply(network, params, by_row, row_keys)
+    return logits.reshape(groups, -1, logits.shape[-1]), of_encoder

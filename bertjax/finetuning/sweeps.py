@@ -1,15 +1,17 @@
 """The paper's protocol: a grid of trials with the best chosen on dev, and that for each of GLUE's tasks."""
 
+import collections
 import dataclasses
 import logging
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bertjax.errors import Diverged, UserError
-from bertjax.finetuning import baselines, class_weights, first_release, outputs, publishing, seeds, unset_keys, verdict
+from bertjax.finetuning import outputs, preparation, publishing, scoring, settings, unset_keys
 from bertjax.finetuning import run as one_trial
 from bertjax.finetuning.outputs import RESULTS, Outputs, Results
-from bertjax.finetuning.run import Materials
+from bertjax.finetuning.preparation import TrialInputs
 from bertjax.finetuning.settings import TRIALS, Glue, Sweep, Trial
 from bertjax.interop import huggingface
 from bertjax.system import files, hosts
@@ -34,60 +36,84 @@ class _Column(NamedTuple):
 
 
 def run(plan: Sweep | Glue, folder: files.PathLike) -> None:
-    plan = first_release.as_begun(plan, files.path(folder))
+    plan = settings.as_the_first_release_began_it(plan, files.path(folder))
     if isinstance(plan, Glue):
         _glue(plan, folder)
         return
     _sweep(plan, folder)
 
 
+def summarise_seeds(trials: Sequence[Trial], results: Mapping[str, Results]) -> dict[str, dict[str, Any]]:
+    """Returns, for each setting that two or more seeds finished, their number and the spread of each split's metrics.
+
+    `results` are by trial name, and leave out the trials that diverged.
+    """
+    by_setting = collections.defaultdict(list)
+    for trial in trials:
+        by_setting[trial.setting].append(results.get(trial.name))
+    summary = {}
+    for setting, outcomes in by_setting.items():
+        runs = [outcome for outcome in outcomes if outcome is not None]
+        if len(runs) < 2:
+            continue
+        by_split = {
+            split: {metric: _spread([run[split][metric] for run in runs]) for metric in scores}
+            for split, scores in runs[0].items()
+        }
+        summary[setting] = {"seeds": len(runs), "diverged": len(outcomes) - len(runs), **by_split}
+    return summary
+
+
 def _sweep(sweep: Sweep, folder: files.PathLike) -> Results:
     """Each trial has a workdir in trials/, unless it is the only one. The best one's outputs are copied up."""
     trackers.check(sweep.trials[0].run.trackers)
-    sweep, materials = one_trial.prepare(sweep, folder)
+    sweep, inputs = preparation.prepare(sweep, folder)
     # The grid is no part of a trial, so that it may grow or shrink around the finished ones.
     trials = [_forgetting(trial, "sweep") for trial in sweep.trials]
     if len(trials) == 1 and not hosts.first((files.path(folder) / TRIALS).exists):
-        results = one_trial.run(materials, trials[0], folder)
+        results = one_trial.run(inputs, trials[0], folder)
     else:
         with workdir.claim(folder) as place:
-            results = _best_of(trials, materials, place)
+            results = _best_of(trials, inputs, place)
     for split, scores in results.items():
-        log.info("%s: %s", split, "  ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+        log.info("%s: %s", split, _listed(scores))
     _, others = hosts.first(lambda: outputs.read_results(files.path(folder)))
-    baselines.report(materials.problem, others, results)
-    _give_verdict(sweep, materials, results, folder)
+    for method, by_split in others.items():
+        for split, scores in by_split.items():
+            log.info("%s, %s: %s", split, method, _listed(scores))
+    inputs.spec.task.review_scores(results["dev"], {method: found.get("dev", {}) for method, found in others.items()})
+    _give_verdict(sweep, inputs, results, folder)
     return results
 
 
-def _best_of(trials: Sequence[Trial], materials: Materials, place: workdir.Workdir) -> Results:
+def _best_of(trials: Sequence[Trial], inputs: TrialInputs, place: workdir.Workdir) -> Results:
     """Runs the trials, and publishes the best of them and of those that the workdir has from earlier grids."""
-    materials.problem.chosen_metric(materials.data.labels)
+    inputs.spec.chosen_metric(inputs.data.labels)
     # The metric is no part of a trial either, unless it chooses the step that the trial keeps.
     trials = [trial if trial.keep_best else _forgetting(trial, "task.metric") for trial in trials]
     hosts.first(lambda: _refuse_single_run(place))
-    place.record(_forgetting(trials[0], *_VARIED).recorded, materials.fingerprints)
-    trials += _from_earlier_grids(trials, materials, place)
+    place.record(_forgetting(trials[0], *_VARIED).recorded, inputs.fingerprints)
+    trials += _from_earlier_grids(trials, inputs, place)
     results, failures = {}, {}
     for number, trial in enumerate(trials, 1):
         log.info("Run %d of %d: %s", number, len(trials), trial.name)
-        outcome = _attempt(materials, trial, place.path / TRIALS / trial.name)
+        outcome = _attempt(inputs, trial, place.path / TRIALS / trial.name)
         if isinstance(outcome, str):
             log.warning("%s diverged, and is left out. %s.", trial.name, outcome)
             failures[trial.name] = outcome
         else:
             results[trial.name] = outcome
 
-    published = hosts.first(lambda: _published(materials, place))
+    published = hosts.first(lambda: _published(inputs, place))
     candidates = published | results  # Of equal scores the first stands, so a tie changes no model.
-    metric = _metric(materials, candidates)
+    metric = _metric(inputs, candidates)
     best = max(candidates, key=lambda name: candidates[name]["dev"][metric], default=None)
     summary: dict[str, Any] = {"metric": metric, "best": best, "trials": results | candidates, "failed": failures}
-    if over_seeds := seeds.summarise(trials, results):
+    if over_seeds := summarise_seeds(trials, results):
         summary["over_seeds"] = over_seeds
-        seeds.report(over_seeds, metric)
+        _log_seeds(over_seeds, metric)
     if best in results:
-        chosen = Outputs(place.path / TRIALS / best, materials.problem, materials.data)
+        chosen = Outputs(place.path / TRIALS / best, inputs.spec, inputs.data)
         hosts.first(lambda: publishing.publish(chosen, place, summary))
     else:
         hosts.first(lambda: files.write_json(place.path / publishing.SUMMARY, summary))
@@ -100,7 +126,7 @@ def _best_of(trials: Sequence[Trial], materials: Materials, place: workdir.Workd
     return candidates[best]
 
 
-def _from_earlier_grids(trials: Sequence[Trial], materials: Materials, place: workdir.Workdir) -> Iterator[Trial]:
+def _from_earlier_grids(trials: Sequence[Trial], inputs: TrialInputs, place: workdir.Workdir) -> Iterator[Trial]:
     """The workdir's other finished trials, which differ from these only in the keys that a sweep varies."""
     template = trials[0]
     shared = _forgetting(template, *_VARIED).recorded
@@ -109,7 +135,7 @@ def _from_earlier_grids(trials: Sequence[Trial], materials: Materials, place: wo
         found = {}
         for run in place.begun_runs():
             stored = run.stored_config() or {}
-            is_alike = not workdir.differences(stored, shared, materials.fingerprints)
+            is_alike = not workdir.differences(stored, shared, inputs.fingerprints)
             if run.path != place.path and is_alike and huggingface.is_complete(run.model):
                 found[run.path.name] = {key: stored[key] for key in _VARIED}
         return found
@@ -123,14 +149,14 @@ def _from_earlier_grids(trials: Sequence[Trial], materials: Materials, place: wo
             yield trial
 
 
-def _published(materials: Materials, place: workdir.Workdir) -> dict[str, Results]:
+def _published(inputs: TrialInputs, place: workdir.Workdir) -> dict[str, Results]:
     """The results of the model that is copied up now, by its trial's name. That trial may since have been deleted."""
     summary = publishing.stored_summary(place)
     best = summary.get("best")
     if best is None or not huggingface.is_complete(place.model):
         return {}
     is_deleted = not huggingface.is_complete(workdir.Workdir(place.path / TRIALS / best).model)
-    if is_deleted and (fault := Outputs(place.path, materials.problem, materials.data).fault()):
+    if is_deleted and (fault := Outputs(place.path, inputs.spec, inputs.data).fault()):
         raise UserError(
             f"{place.path} has the model of {best}, but {fault}, and that trial's folder is gone. Score the model with "
             f"`bertjax evaluate`, or delete {place.model} to have the best of the other trials."
@@ -138,25 +164,25 @@ def _published(materials: Materials, place: workdir.Workdir) -> dict[str, Result
     return {best: summary["trials"][best]}
 
 
-def _metric(materials: Materials, results: Mapping[str, Results]) -> str:
-    problem, data = materials.problem, materials.data
-    preferred = problem.task.preferred_metric(data.cases["train"], data.labels)
-    if not problem.metric and all(preferred in found["dev"] for found in results.values()):
+def _metric(inputs: TrialInputs, results: Mapping[str, Results]) -> str:
+    spec, data = inputs.spec, inputs.data
+    preferred = spec.task.preferred_metric(data.cases["train"], data.labels)
+    if not spec.metric and all(preferred in found["dev"] for found in results.values()):
         return preferred
-    metric = problem.chosen_metric(data.labels)
+    metric = spec.chosen_metric(data.labels)
     if lacking := [name for name, found in results.items() if metric not in found["dev"]]:
         raise UserError(f"An earlier release scored {lacking[0]} without {metric}. Choose another task.metric.")
     return metric
 
 
-def _give_verdict(sweep: Sweep, materials: Materials, results: Results, folder: files.PathLike) -> None:
-    found = verdict.judge(materials.problem.task, materials.data, results["dev"])
+def _give_verdict(sweep: Sweep, inputs: TrialInputs, results: Results, folder: files.PathLike) -> None:
+    found = scoring.judge(inputs.spec.task, inputs.data, results["dev"])
     if found is None:
         return
     if found.has_learned:
         log.info("%s", found.sentence)
         return
-    rate = unset_keys.suitable_rate(materials.problem, materials.start)
+    rate = unset_keys.suitable_rate(inputs.spec, inputs.start.model)
     is_tried = any(trial.learning_rate == rate for trial in sweep.trials)
     cures = "more examples, more epochs or a larger model" if is_tried else f"--config.learning_rate={rate:g}"
     message = f"{found.sentence} Check the columns and the labels, and try {cures} in another --workdir."
@@ -187,17 +213,17 @@ def _refuse_single_run(place: workdir.Workdir) -> None:
         )
 
 
-def _attempt(materials: Materials, trial: Trial, folder: files.Path) -> Results | str:
+def _attempt(inputs: TrialInputs, trial: Trial, folder: files.Path) -> Results | str:
     """A trial's results, or else how it diverged. Any other error would meet the other trials too, so it is raised."""
     marker = folder / _DIVERGED
-    identity = {"config": trial.recorded, "fingerprints": materials.fingerprints}
+    identity = {"config": trial.recorded, "fingerprints": inputs.fingerprints}
     earlier = hosts.first(lambda: files.read_json(marker) if marker.exists() else None)
     if earlier and earlier["trial"] == identity:
         return earlier["reason"]
     if earlier:
         hosts.first(marker.unlink)
     try:
-        return one_trial.run(materials, trial, folder)
+        return one_trial.run(inputs, trial, folder)
     except Diverged as divergence:
         reason = divergence.reason
         hosts.first(lambda: files.write_json(marker, {"reason": reason, "trial": identity}))
@@ -207,9 +233,9 @@ def _attempt(materials: Materials, trial: Trial, folder: files.Path) -> Results 
 def _glue(glue: Glue, folder: files.PathLike) -> None:
     metrics = {}
     for name, sweep in glue.sweeps.items():  # A bad file in the last task should not wait for the others to train.
-        data = splits.read(sweep.problem.task, sweep.problem.data, score_overlap=sweep.problem.score_overlap)
-        metrics[name] = sweep.problem.chosen_metric(data.labels)
-        class_weights.resolve(sweep.problem, data)
+        data = splits.read(sweep.spec.task, sweep.spec.data, score_overlap=sweep.spec.score_overlap)
+        metrics[name] = sweep.spec.chosen_metric(data.labels)
+        unset_keys.class_weights(sweep.spec, data)
     with workdir.claim(folder) as place:
         results = {}
         for name, sweep in glue.sweeps.items():
@@ -218,10 +244,10 @@ def _glue(glue: Glue, folder: files.PathLike) -> None:
             except (Diverged, _AllDiverged) as error:
                 log.warning("%s has no model. %s", name, error)
         failed = [name for name in glue.sweeps if name not in results]
-        columns = {name: _Column(sweep.problem.glue, metrics[name]) for name, sweep in glue.sweeps.items()}
+        columns = {name: _Column(sweep.spec.glue, metrics[name]) for name, sweep in glue.sweeps.items()}
         for name, (title, metric, found) in hosts.first(lambda: _other_tasks(glue, place)).items():
             columns[name], results[name] = _Column(title, metric), found
-        table = _table(next(iter(glue.sweeps.values())).problem.init, columns, results)
+        table = _table(next(iter(glue.sweeps.values())).spec.init, columns, results)
 
         def publish() -> None:
             for name in results:
@@ -265,3 +291,22 @@ def _table(model: str, columns: Mapping[str, _Column], results: Mapping[str, Res
 
 def _copy(source: files.Path, destination: files.Path) -> None:
     files.write_bytes(destination, source.read_bytes())
+
+
+def _log_seeds(summary: Mapping[str, Mapping[str, Any]], metric: str) -> None:
+    for setting, entry in summary.items():
+        spread = entry["dev"][metric]
+        left_out = f" Another {entry['diverged']} diverged." if entry["diverged"] else ""
+        log.info(
+            "%s: dev %s over %d seeds has mean %.4f and standard deviation %.4f, from %.4f to %.4f.%s",
+            *(setting, metric, entry["seeds"], spread["mean"], spread["std"], spread["min"], spread["max"], left_out),
+        )
+
+
+def _spread(values: Sequence[float]) -> dict[str, float]:
+    """The standard deviation is that of a sample."""
+    return {"mean": statistics.fmean(values), "std": statistics.stdev(values), "min": min(values), "max": max(values)}
+
+
+def _listed(scores: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4f}" for name, value in scores.items())

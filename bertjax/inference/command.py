@@ -18,50 +18,40 @@ from typing import IO, Any, BinaryIO
 
 import numpy as np
 
-from bertjax.data.labelled import columnar, input_files, progress, tables
-from bertjax.data.labelled.input_files import InputFile, Needs
-from bertjax.data.labelled.inputs import Input
-from bertjax.data.labelled.records import Formula, Header, column_key
-from bertjax.data.labelled.tables import NO_PAIR
+from bertjax import tasks
+from bertjax.data.labelled import inputs
+from bertjax.data.labelled.inputs import Input, InputFile, open_file
+from bertjax.data.tables import arrow, delimited, xlsx
+from bertjax.data.tables.output import CopiedColumns, ResultColumns, ResultRow, ResultTable, cell_text
+from bertjax.data.tables.row import Formula, Header, column_key
+from bertjax.data.tables.source import OTHER_SPREADSHEETS
 from bertjax.errors import UserError
-from bertjax.inference.loaded import Mode, Result
-from bertjax.inference.model import Model, load, modes
-from bertjax.inference.writing import delimited, parquet, workbook
-from bertjax.inference.writing.own_columns import OwnColumns
-from bertjax.inference.writing.result_columns import ResultColumns
-from bertjax.inference.writing.table import Scored, Table, cell_text
+from bertjax.inference.model import Model, load
 from bertjax.interop import loader
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
-from bertjax.system import files
-from bertjax.tasks.table import TASKS
+from bertjax.system import files, progress
+from bertjax.tasks.predicting import InferenceTask, Prediction
 
 OUTPUT_FORMATS = ("jsonl", "csv", "tsv", "xlsx", "parquet")
 
-_NOT_WRITTEN = (*tables.OTHER_SPREADSHEETS, ".xlsm", ".arrow", ".feather")
+_NOT_WRITTEN = (*OTHER_SPREADSHEETS, ".xlsm", ".arrow", ".feather")
 _COMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 # The names of what a model's folder or a workdir holds.
 _OF_A_MODEL = re.compile(
     r"(.*config|tokenizer|vocab|modules|results|special_tokens_map)\.json|(metrics|(dev|test)_predictions)\.jsonl"
     r"|(vocab|merges)\.txt|.*\.(safetensors|bin|model|onnx|md)"
 )
-# The modes whose inputs are not just a text or a pair.
-_NEEDS = {
-    "answer": Needs("question", "context", other_first_fields="text"),
-    "choose": Needs(other_first_fields="sent1,context"),
-    "tag": Needs(other_first_fields="words,tokens"),
-    "rerank": Needs("query", "document"),
-}
 
 log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class PredictionRequest:
     models: Sequence[str]  # Several are an ensemble.
-    mode: str | None  # None is that of the first model's head.
+    task: str | None  # None is that of the first model's head.
     source: str | None  # None is standard input.
-    reading: input_files.Flags
+    reading: inputs.InputOptions
     output: str | None  # None is standard output.
     output_format: str | None  # None is told from the output's name.
     escape_formulas: bool | None  # In the input's own cells, for CSV and TSV. None does unless the input is either.
@@ -71,26 +61,26 @@ class Request:
     precision: str = "float32"
 
 
-def run(request: Request) -> None:
+def run(request: PredictionRequest) -> None:
     if request.output == "/dev/stdout":  # It may lead to a file, which is then to be written to and not replaced.
         request = dataclasses.replace(request, output=None)
     _check_paths(request)
     form = _output_format(request)
     model, *ensemble = (_load(name, request) for name in request.models)
-    name = request.mode or model.default_task
-    mode = modes()[name]
+    task = tasks.named(request.task or tasks.default_name(model.bundle, model.parts))
     is_typed = request.source is None and sys.stdin.isatty()
     if is_typed:
-        model.window_tokens = 1  # Answer each line as it is typed.
+        model.chunk_tokens = 1  # Answer each line as it is typed.
 
-    needs = _needs(model, name, mode)
-    with input_files.opened(request.source, request.reading, needs, twice=form != "jsonl") as file:
+    with open_file(request.source, request.reading, task.columns_for(model.bundle), twice=form != "jsonl") as file:
         is_checked_first = file.arriving is None
         inputs, originals = itertools.tee(file.read(quiet=is_checked_first))
-        results = model.stream(inputs, name, ensemble=ensemble or None, **request.options)  # It checks the options.
-        own = _check_inputs(file, mode, for_table=form != "jsonl")
+        results = model.stream(
+            inputs, task.name, ensemble=ensemble or None, **request.options
+        )  # It checks the options.
+        own = _check_inputs(file, task, for_table=form != "jsonl")
         if form == "xlsx":
-            workbook.check_fits(own)
+            xlsx.check_fits(own)
         if not is_typed:
             results = progress.logged(results, "Predicting", own.row_count if is_checked_first else None)
 
@@ -100,7 +90,7 @@ def run(request: Request) -> None:
                 count = _write_lines(_with_ids(results, originals), stream, flush)
             else:
                 count = own.row_count
-                table = _table(own, originals, results, name, form)
+                table = _table(own, originals, results, task, form)
                 _write_table(table, stream, form, file, request.escape_formulas)
                 stream.flush()
             if not count and request.output and _holds_something(request.output):
@@ -111,7 +101,7 @@ def run(request: Request) -> None:
         log.info("Wrote %s row(s) to %s.", f"{count:,}", request.output)
 
 
-def _check_paths(request: Request) -> None:
+def _check_paths(request: PredictionRequest) -> None:
     """Refuses an output that would take the place of something that the user still needs."""
     source, output = request.source, request.output
     if source and not files.path(source).exists():
@@ -146,7 +136,7 @@ def _holds_something(output: str) -> bool:
     return files.path(output).is_file() and files.has_content(files.path(output))
 
 
-def _output_format(request: Request) -> str:
+def _output_format(request: PredictionRequest) -> str:
     output = request.output or ""
     suffix = files.suffix(output)
     _, ending = os.path.splitext(output.lower())
@@ -164,29 +154,13 @@ def _output_format(request: Request) -> str:
     return form
 
 
-def _needs(model: Model, name: str, mode: Mode) -> Needs:
-    needs = dataclasses.replace(_NEEDS.get(name, Needs()), splits_lines=mode.takes_pairs)
-    saved = model.bundle.task
-    if saved is None or name != model.default_task or name in _NEEDS:
-        return needs
-    columns = saved.settings.get("columns", {})
-    takes_single_texts = saved.settings.get("takes_pairs") is False
-    return dataclasses.replace(
-        needs,
-        first_column=columns.get("text", ""),
-        second_column=NO_PAIR if takes_single_texts else columns.get("text_pair", ""),
-        splits_lines=needs.splits_lines and not takes_single_texts,
-        needs_pair=bool(saved.settings.get("takes_pairs")),
-    )
-
-
-def _check_inputs(file: InputFile, mode: Mode, for_table: bool) -> OwnColumns:
+def _check_inputs(file: InputFile, task: InferenceTask, for_table: bool) -> CopiedColumns:
     """Reads a file to its end before the model runs, unless it is a pipe. Only a table needs more than the count."""
-    own = OwnColumns()
+    own = CopiedColumns()
     if file.arriving is not None:
         return own
     for given in progress.logged(file.read(), f"Checking {file.source}"):
-        mode.check(given)
+        task.parse(given)
         if for_table and given.row:
             own.add(given.row)
         else:
@@ -208,49 +182,51 @@ def _opened_output(output: str | None) -> Iterator[BinaryIO]:
             yield compressed
 
 
-def _table(own: OwnColumns, inputs: Iterable[Input], results: Iterator[Result], mode: str, form: str) -> Table:
+def _table(
+    own: CopiedColumns, inputs: Iterable[Input], results: Iterator[Prediction], task: InferenceTask, form: str
+) -> ResultTable:
+    if task.truncates:
+        results = (result | {"truncated": result.get("truncated", 0)} for result in results)
     first = next(results, None)
     if first is None:
-        return Table(own, [], [])
-    reads_any_length = mode in [task.mode for task in TASKS.values() if not task.truncates]
-    taken = [column.name for column in own.columns]
-    columns = ResultColumns(first, taken, truncates=not reads_any_length, splits_vectors=form != "parquet")
-    if columns.suffix:
-        log.info("The input has columns named like the results', so those end in %s.", columns.suffix)
+        return ResultTable(own, [], [])
+    columns = ResultColumns(first, task.result_columns, splits_vectors=form != "parquet")
 
-    def rows() -> Iterator[Scored]:
+    def rows() -> Iterator[ResultRow]:
         for number, (result, given) in enumerate(zip(itertools.chain([first], results), inputs, strict=True), 1):
             if not _is_finite(result):
                 raise _not_finite(number)
             assert given.row is not None
-            yield Scored(given.row, columns.values(result, given.where))
+            yield ResultRow(given.row, columns.values(result, given.where))
 
-    return Table(own, columns.names, rows())
+    return ResultTable(own, columns.beside(own), rows())
 
 
-def _write_table(table: Table, stream: BinaryIO, form: str, file: InputFile, escape_formulas: bool | None) -> None:
+def _write_table(
+    table: ResultTable, stream: BinaryIO, form: str, file: InputFile, escape_formulas: bool | None
+) -> None:
     if form == "xlsx":
-        workbook.write(table, stream)
+        xlsx.write(table, stream)
     elif form == "parquet":
-        parquet.write(table, stream, columnar.batches(file.source) if input_files.is_columnar(file) else None)
+        arrow.write_parquet(table, stream, arrow.batches(file.source) if file.format in ("parquet", "arrow") else None)
     else:
         if escape_formulas is None:
             # A CSV file's cells are no more dangerous on the way out than on the way in. Any other file's would be.
-            escape_formulas = file.format not in input_files.DELIMITED
+            escape_formulas = file.format not in inputs.DELIMITED
         # Where the decimal mark is a comma, a spreadsheet program opens only a file with semicolons as a table.
         delimiter = "\t" if form == "tsv" else file.delimiter().strip("\t") or ","
-        delimited.write(table, stream, delimiter, escape_formulas, marks_utf8=input_files.has_byte_order_mark(file))
+        delimited.write(table, stream, delimiter, escape_formulas, marks_utf8=inputs.has_byte_order_mark(file))
 
 
-def _load(name: str, request: Request) -> Model:
-    if request.mode != "tokens":
+def _load(name: str, request: PredictionRequest) -> Model:
+    if request.task is None or tasks.named(request.task).parts:
         return load(name, lowercase=request.lowercase, strip_accents=request.strip_accents, precision=request.precision)
     # A bare vocabulary will do, and it has no config of its own.
     tokenizer = loader.load_tokenizer(name, lowercase=request.lowercase, strip_accents=request.strip_accents)
-    return Model(Bundle(ModelConfig(vocab_size=len(tokenizer)), tokenizer), window_tokens=1)
+    return Model(Bundle(ModelConfig(vocab_size=len(tokenizer)), tokenizer), chunk_tokens=1)
 
 
-def _with_ids(results: Iterable[Result], inputs: Iterable[Input]) -> Iterator[Result]:
+def _with_ids(results: Iterable[Prediction], inputs: Iterable[Input]) -> Iterator[Prediction]:
     """Puts each input's `id`, if it has one, before its result."""
     for result, given in zip(results, inputs, strict=True):
         row = given.row
@@ -274,7 +250,7 @@ def _place_of_id(header: Header) -> int | None:
     return places[0] if len(places) == 1 else None
 
 
-def _write_lines(results: Iterable[Result], stream: BinaryIO, flush: bool) -> int:
+def _write_lines(results: Iterable[Prediction], stream: BinaryIO, flush: bool) -> int:
     """Returns the number of lines written. `flush` is for a reader that is waiting for each."""
     number = 0
     for number, result in enumerate(results, 1):

@@ -55,15 +55,12 @@ def _check(destination: files.PathLike, to: str | None, int8: bool) -> None:
 
 
 class _Losses(logging.Handler):
-    """Notes whether a reader or writer left something out or changed it.
-
-    They say so in a warning, except for tensors that no head uses, which are too common to warn of.
-    """
+    """Notes whether a reader or writer left something out or changed it: with a warning, or a record marked so."""
 
     seen = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING or record.getMessage().startswith("Ignoring"):
+        if record.levelno >= logging.WARNING or hasattr(record, "leaves_out"):
             self.seen = True
 
 

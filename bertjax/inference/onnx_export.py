@@ -15,12 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bertjax.data import rows
+from bertjax import tasks
 from bertjax.errors import UserError
-from bertjax.inference import forwards
-from bertjax.inference.network import Network
-from bertjax.inference.onnx_network import padded
-from bertjax.inference.runner import Forward
+from bertjax.inference.runner import Forward, Network
 from bertjax.interop import huggingface, model_card, publish
 from bertjax.interop.bundle import Bundle
 from bertjax.interop.onnx import model_file, translation
@@ -29,6 +26,8 @@ from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.system import files
+from bertjax.tasks import forwards
+from bertjax.text.examples import lay_out, padded_batch
 
 _EXECUTION = Execution(dtype="float32", scan=False)  # Unrolled, so that each layer's weights are constants.
 # Attention takes long rows in blocks to save memory, and tracing must know which route to follow. The graph does not
@@ -47,7 +46,7 @@ _PROBE_LENGTH = 80  # Beyond ModernBERT's local window.
 log = logging.getLogger(__name__)
 
 
-class Output(NamedTuple):
+class OnnxOutput(NamedTuple):
     forward: Forward
     column: int | None = None  # For a head whose last axis is handed out as several outputs.
 
@@ -78,16 +77,17 @@ def write(bundle: Bundle, destination: files.PathLike, int8: bool = False) -> No
             _write_int8(float_file, int8_file, bundle.config, probe)
 
 
-def choose_outputs(bundle: Bundle, network: Network) -> dict[str, Output]:
+def choose_outputs(bundle: Bundle, network: Network) -> dict[str, OnnxOutput]:
     """By the names that transformers and sentence-transformers give them."""
     config, params, embedding = bundle.config, bundle.params, bundle.embedding
     if bundle.task:
-        head = network.task_head(_EXECUTION)
-        if bundle.task.kind == "span":
-            return {"start_logits": Output(head, column=0), "end_logits": Output(head, column=1)}
-        return {"logits": Output(head)}
+        head = tasks.of_model(bundle).head(bundle.task.labels)
+        forward = network.task_forward(head, _EXECUTION)
+        return {
+            name: OnnxOutput(forward, place if head.outputs[1:] else None) for place, name in enumerate(head.outputs)
+        }
 
-    hidden = {"last_hidden_state": Output(forwards.LastLayer(config, _EXECUTION))}
+    hidden = {"last_hidden_state": OnnxOutput(forwards.LastLayer(config, _EXECUTION))}
     if embedding and embedding.problem:  # Saving the folder says so.
         return hidden
     if embedding and embedding.prompts and not embedding.include_prompt:
@@ -97,15 +97,15 @@ def choose_outputs(bundle: Bundle, network: Network) -> dict[str, Output]:
         )
         return hidden
     if embedding:
-        return hidden | {"sentence_embedding": Output(forwards.TextVectors(config, _EXECUTION, embedding))}
+        return hidden | {"sentence_embedding": OnnxOutput(forwards.TextVectors(config, _EXECUTION, embedding))}
 
     heads = {}
     if "discriminator" in params:
-        heads["logits"] = Output(forwards.ReplacedLogits(config, _EXECUTION))
+        heads["logits"] = OnnxOutput(forwards.ReplacedLogits(config, _EXECUTION))
     elif {"transform", "masked_lm"} <= params.keys():
-        heads["logits"] = Output(forwards.PieceLogits(config, _EXECUTION))
+        heads["logits"] = OnnxOutput(forwards.PieceLogits(config, _EXECUTION))
     if {"pooler", "next_sentence"} <= params.keys():
-        heads["seq_relationship_logits"] = Output(forwards.NextSentenceLogits(config, _EXECUTION))
+        heads["seq_relationship_logits"] = OnnxOutput(forwards.NextSentenceLogits(config, _EXECUTION))
     return heads | hidden
 
 
@@ -145,7 +145,9 @@ def _spared_shape(config: ModelConfig) -> tuple[int, int] | None:
     return None
 
 
-def _trace(bundle: Bundle, params: Params, outputs: Mapping[str, Output]) -> tuple[dict[str, Node], dict[str, Node]]:
+def _trace(
+    bundle: Bundle, params: Params, outputs: Mapping[str, OnnxOutput]
+) -> tuple[dict[str, Node], dict[str, Node]]:
     """The graph's inputs and outputs, by name."""
     names = ["input_ids", "attention_mask"]
     if bundle.config.type_vocab_size > 1:
@@ -195,16 +197,16 @@ class _Probe:
 
     bundle: Bundle
     network: Network
-    outputs: Mapping[str, Output]
+    outputs: Mapping[str, OnnxOutput]
 
     def __post_init__(self) -> None:
         tokenizer = self.bundle.tokenizer
         limit = min(_PROBE_LENGTH, self.bundle.config.max_position_embeddings)
         long, short = (tokenizer.encode(text).ids for text in _PROBE)
         self._examples = [
-            rows.lay_out(tokenizer.template, short, None, limit // 4 + 2),
-            rows.lay_out(tokenizer.template, long * 4, short, limit),
-            rows.lay_out(tokenizer.template, long, None, limit // 3 + 2),
+            lay_out(tokenizer.template, short, None, limit // 4 + 2),
+            lay_out(tokenizer.template, long * 4, short, limit),
+            lay_out(tokenizer.template, long, None, limit // 3 + 2),
         ]
         self._expected = {}
         for name, output in self.outputs.items():
@@ -229,7 +231,7 @@ class _Probe:
         """For each output, all the file's values and all of ours, without padding, over two shapes of batch."""
         run = model_file.open_session(file)
         batches = [self._examples, self._examples[:1]]
-        results = [run(padded(examples, self.bundle.tokenizer.pad_id)) for examples in batches]
+        results = [run(padded_batch(examples, self.bundle.tokenizer.pad_id)) for examples in batches]
         compared = {}
         for name in self.outputs:
             found, expected = [], []

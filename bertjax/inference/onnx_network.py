@@ -5,31 +5,19 @@ import pathlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import scipy  # It loads each of its parts on first use, which keeps `predict` quick to start.
+import scipy
 
-from bertjax.data import rows
-from bertjax.data.rows import Example
+from bertjax import tasks
 from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle, Embedding
 from bertjax.interop.onnx import model_file
-from bertjax.interop.onnx.model_file import Arrays
-from bertjax.tasks import table
-from bertjax.tasks.retrieval import ranking
+from bertjax.model.config import Head
+from bertjax.tasks.predicting import PieceScores
+from bertjax.tasks.search import ranking
+from bertjax.text.examples import Example, padded_batch
 
 _BATCH_TOKENS = 1024  # With the padding. A masked-LM head gives a whole vocabulary's logits for each.
 _USE_THE_SOURCE = "Name the model that it was converted from."
-
-
-def padded(examples: Sequence[Example], pad_id: int) -> Arrays:
-    """The file's inputs, as a Hugging Face tokenizer makes them."""
-    layout = rows.Layout(max(example.length for example in examples), slots=1)
-    batch = rows.arrays([[example] for example in examples], len(examples), layout)
-    arrays = {
-        "input_ids": np.where(batch["example_ids"], batch["input_ids"], pad_id),
-        "attention_mask": batch["example_ids"],
-        "token_type_ids": batch["token_type_ids"],
-    }
-    return {name: values.astype(np.int64) for name, values in arrays.items()}
 
 
 class OnnxNetwork:
@@ -43,9 +31,9 @@ class OnnxNetwork:
     @property
     def parts(self) -> set[str]:
         """The parts of a model's parameters that the file was made of."""
-        saved, ranks = self._bundle.task, self._session.ranks
-        if saved:
-            return {"encoder", table.find(saved.kind).output(saved.labels).name}
+        ranks = self._session.ranks
+        if self._bundle.task:
+            return {"encoder", *tasks.of_model(self._bundle).parts}
         parts = {"encoder"}
         if ranks.get("logits") == 3:
             parts.add("masked_lm")
@@ -53,11 +41,10 @@ class OnnxNetwork:
             parts |= {"pooler", "next_sentence"}
         return parts
 
-    def task_logits(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        if "start_logits" not in self._session.ranks:
-            return self._outputs("logits", examples)
-        found = dict(self._run(("start_logits", "end_logits"), examples))
-        return [np.stack(found[index], axis=-1)[: example.length] for index, example in enumerate(examples)]
+    def task_logits(self, head: Head, examples: Sequence[Example]) -> list[np.ndarray]:
+        found = dict(self._run(head.outputs, examples))
+        joined = [np.stack(found[index], -1) if head.outputs[1:] else found[index][0] for index in range(len(examples))]
+        return joined if head.pools else [values[: one.length] for values, one in zip(joined, examples, strict=True)]
 
     def layers(self, examples: Sequence[Example], indices: tuple[int, ...]) -> list[np.ndarray]:
         if indices not in ((-1,), (self._bundle.config.num_hidden_layers - 1,)):
@@ -77,24 +64,20 @@ class OnnxNetwork:
         return list(vectors[:, : embedding.truncate_dim])
 
     def next_sentence(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        return [scipy.special.softmax(logits) for logits in self._outputs("seq_relationship_logits", examples)]
+        return self._outputs("seq_relationship_logits", examples)
 
-    def piece_logits(
-        self, examples: Sequence[Example], places: Sequence[np.ndarray]
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        """Yields each example's index, in no order, with the masked-LM logits [its places, pieces]."""
+    def masked_lm(
+        self, examples: Sequence[Example], places: Sequence[np.ndarray], count: int, targets: np.ndarray | None = None
+    ) -> PieceScores:
+        ends = np.cumsum([len(at) for at in places])
+        by_example = np.split(np.zeros(ends[-1], int) if targets is None else targets, ends[:-1])
+        found = {}
         for index, (logits,) in self._run(("logits",), examples):
-            yield index, logits[places[index], : self._pieces]
-
-    def best_pieces_at(
-        self, examples: Sequence[Example], places: Sequence[np.ndarray], count: int
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        by_example = {}
-        for index, logits in self.piece_logits(examples, places):
-            ids = np.argsort(-logits, axis=-1, kind="stable")[:, :count].copy()
-            probabilities = np.take_along_axis(np.exp(logits - np.logaddexp.reduce(logits, -1)[:, None]), ids, -1)
-            by_example[index] = list(zip(probabilities, ids, strict=True))
-        return [best for index in range(len(examples)) for best in by_example[index]]
+            logs = scipy.special.log_softmax(logits[places[index], : self._pieces], axis=-1)
+            ids = np.argsort(-logs, axis=-1, kind="stable")[:, :count].copy()
+            losses = -logs[np.arange(len(logs)), by_example[index]]
+            found[index] = np.exp(np.take_along_axis(logs, ids, -1)), ids, losses
+        return PieceScores(*map(np.concatenate, zip(*(found[index] for index in sorted(found)), strict=True)))
 
     def _has_vectors_of(self, wanted: Embedding) -> bool:
         """Whether the file's `sentence_embedding` is what these settings give, but for a shorter width."""
@@ -119,7 +102,7 @@ class OnnxNetwork:
         while waiting:
             size = max(_BATCH_TOKENS // examples[waiting[0]].length, 1)
             batch, waiting = waiting[:size], waiting[size:]
-            inputs = padded([examples[index] for index in batch], self._bundle.tokenizer.pad_id)
+            inputs = padded_batch([examples[index] for index in batch], self._bundle.tokenizer.pad_id)
             outputs = self._session(inputs, names)
             for row, index in enumerate(batch):
                 yield index, [outputs[name][row] for name in names]

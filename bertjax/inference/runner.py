@@ -1,4 +1,4 @@
-"""Runs any head over any number of examples, on any mesh and in any precision, and gives back each one's output."""
+"""Runs any head over any number of examples, on any mesh and in any precision. Dropout is always off."""
 
 import collections
 import contextlib
@@ -12,12 +12,26 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bertjax.data import rows
-from bertjax.data.rows import Example, Layout
+from bertjax.data.rows import Layout
+from bertjax.errors import UserError
+from bertjax.interop.bundle import Bundle, Embedding
+from bertjax.model import parameters
+from bertjax.model.axes import MESH_AXES
+from bertjax.model.config import Execution, Head, HeadOptions
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
+from bertjax.model.task_heads import POSITIONS, TaskNetwork
+from bertjax.tasks import forwards
+from bertjax.tasks.predicting import PieceScores
+from bertjax.tasks.task import from_fields
+from bertjax.text.examples import Example
 from bertjax.training import sharding
 
+_FEW_PLACES, _MANY_PLACES = 32, 256  # The two sizes of batch for the masked-LM head.
 _BATCHES_AHEAD = 2  # Queued before the host waits for one, so that the devices are never idle.
+
+
+Chore = Callable[[], bool]  # Does a little of the host's work, and says whether there was any.
 
 
 class Forward(Protocol):
@@ -33,7 +47,7 @@ class Forward(Protocol):
 class Planned(NamedTuple):
     """One batch, before it is built."""
 
-    rows: list[rows.Row]  # They share a layout.
+    rows: list[rows.PackedRow]  # They share a layout.
     row_count: int  # With the empty rows that fill it up.
 
 
@@ -72,9 +86,6 @@ def short_rows(lengths: Sequence[int], replicas: int, tokens_per_device: int) ->
             waiting = waiting[count:]
 
 
-Chore = Callable[[], bool]  # Does a little of the host's work, and says whether there was any.
-
-
 class Runner:
     def __init__(self, mesh: Mesh, dtype: str = "float32", exact: bool = False, meanwhile: Chore | None = None):
         """`dtype` is the one that the heads compute in. Unless `exact`, accelerators round a matmul's factors.
@@ -95,7 +106,7 @@ class Runner:
         outputs: dict[int, np.ndarray] = {}
         running: collections.deque[tuple[Planned, Any]] = collections.deque()
 
-        def members_of(row: rows.Row) -> list[Example]:
+        def members_of(row: rows.PackedRow) -> list[Example]:
             return [examples[index] for index in row.members]
 
         def collect_oldest() -> None:
@@ -127,6 +138,80 @@ class Runner:
             return jax.tree.map(_widened, function(sharding.working_copy(params, self._mesh, self._dtype), inputs))
 
         return jax.jit(on_working_copy, out_shardings=NamedSharding(self._mesh, PartitionSpec()))
+
+
+class Network:
+    """A model's weights on the devices, and what prediction computes with them."""
+
+    def __init__(
+        self, bundle: Bundle, mesh: Mesh | None = None, dtype: str = "float32", meanwhile: Chore | None = None
+    ):
+        """Without a mesh, it runs on this host's first device. `meanwhile` is the runner's."""
+        if mesh is None:
+            mesh = sharding.make_mesh(dict.fromkeys(MESH_AXES, 1), jax.local_devices()[:1])
+        self.config = bundle.config
+        self.execution = Execution(dtype=dtype, scan=True)
+        padded = parameters.resize_vocabulary(bundle.params, self.config.padded_vocab_size)
+        cast = sharding.with_layer_kernels_as(padded, dtype)  # Here, or every batch would do it again.
+        self.params = jax.device_put(cast, sharding.tree_shardings(cast, mesh))
+        self.batch_tokens = 1024 if jax.default_backend() == "cpu" else 8192  # For each device.
+        self._runner = Runner(mesh, dtype, exact=dtype == "float32", meanwhile=meanwhile)
+        self._replicas = sharding.replicas(mesh.shape)
+        self._pieces = len(bundle.tokenizer)
+        self._head_options = from_fields(HeadOptions, bundle.task.settings if bundle.task else {})
+        self._task_forward = functools.cache(self.task_forward)
+
+    def layers(self, examples: Sequence[Example], indices: tuple[int, ...]) -> list[np.ndarray]:
+        """[length, indices, hidden] for each example. The first block is 0, and the last is -1."""
+        return self._run(forwards.Layers(self.config, self.execution, indices), examples)
+
+    def text_vectors(self, examples: Sequence[Example], embedding: Embedding, skipped: int = 0) -> list[np.ndarray]:
+        """[width] for each example, whose first `skipped` tokens are left out of the pooling."""
+        return self._run(forwards.TextVectors(self.config, self.execution, embedding, skipped), examples)
+
+    def next_sentence(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """Returns each example's logits that its second text does and does not follow the first."""
+        return self._run(forwards.NextSentenceLogits(self.config, self.execution), examples)
+
+    def masked_lm(
+        self, examples: Sequence[Example], places: Sequence[np.ndarray], count: int, targets: np.ndarray | None = None
+    ) -> PieceScores:
+        """Runs the masked-LM head at each of each example's `places`, in order. `targets` has a piece for each."""
+        last_layer = self._run(forwards.LastLayer(self.config, self.execution), examples)
+        hidden = np.concatenate([vectors[at] for vectors, at in zip(last_layer, places, strict=True)])
+        total = len(hidden)
+        size = _MANY_PLACES if total > _MANY_PLACES * self._replicas else _FEW_PLACES
+        padding = rows.round_up(max(total, 1), size * self._replicas) - total
+        hidden = np.pad(hidden, [(0, padding), (0, 0)]).reshape(-1, self._replicas, size, hidden.shape[-1])
+        targets = np.pad(np.zeros(total, int) if targets is None else targets, (0, padding)).reshape(hidden.shape[:-1])
+        head = forwards.MaskedLMScores(self.config, self.execution, self._pieces, min(count, self._pieces))
+        started = [self._runner.call(head, self.params, batch) for batch in zip(hidden, targets, strict=True)]
+        by_field = zip(*jax.device_get(started), strict=True)
+        return PieceScores(*(np.concatenate(np.concatenate(batches))[:total] for batches in by_field))
+
+    def attention_weights(self, example: Example) -> np.ndarray:
+        """Returns one example's attention probabilities, [layers, heads, queries, keys]."""
+        batch = rows.arrays([[example]], 1, Layout(example.length, slots=1))
+        function = functools.partial(forwards.attention_weights, self.config)
+        return np.asarray(self._runner.call(function, self.params, batch))[:, 0]
+
+    def task_logits(self, head: Head, examples: Sequence[Example]) -> list[np.ndarray]:
+        """Returns what the fine-tuned head gives for each example, computed as `finetune` computes it."""
+        return self.outputs(self._task_forward(head, self.execution), examples)
+
+    def outputs(self, forward: Forward, examples: Sequence[Example]) -> list[np.ndarray]:
+        """Returns what any head gives for each example, in one shape of batch."""
+        return self._runner.run(forward, self.params, examples)
+
+    def task_forward(self, head: Head, execution: Execution) -> forwards.TaskLogits:
+        network = TaskNetwork(self.config, head, self._head_options, execution)
+        if missing := sorted(parameters.shapes(network, *POSITIONS).keys() - self.params.keys()):
+            raise UserError(f"The model's head needs {missing[0]} weights, and it has none. Fine-tune it again.")
+        return forwards.TaskLogits(network)
+
+    def _run(self, forward: Forward, examples: Sequence[Example]) -> list[np.ndarray]:
+        plan = functools.partial(short_rows, tokens_per_device=self.batch_tokens)
+        return self._runner.run(forward, self.params, examples, plan)
 
 
 def _widened(output: jax.Array) -> jax.Array:

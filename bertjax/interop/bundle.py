@@ -1,12 +1,21 @@
 """A model in memory, whichever format it came from."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy
 
+from bertjax.errors import UserError
 from bertjax.model.config import ModelConfig
 from bertjax.text.tokenizer import Tokenizer
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {  # Of a CrossEncoder, by the name of PyTorch's class.
+    "Identity": lambda scores: scores,
+    "Sigmoid": lambda scores: scipy.special.expit(scores.astype(np.float64)),
+    "Tanh": np.tanh,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +31,7 @@ class SavedTask:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Dense:
+class DenseStep:
     """A layer after an embedding's pooling. It is never trained here."""
 
     kernel: np.ndarray  # [inputs, outputs]
@@ -30,7 +39,7 @@ class Dense:
     activation: str  # One of the model's `ACTIVATIONS`.
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Dense) or self.activation != other.activation:
+        if not isinstance(other, DenseStep) or self.activation != other.activation:
             return False
         return np.array_equal(self.kernel, other.kernel) and np.array_equal(self.bias, other.bias)
 
@@ -47,7 +56,7 @@ class Embedding:
     max_length: int | None = None
     lowercase: bool = False  # Before the tokenizer, whatever its own casing.
     problem: str | None = None  # A step of the folder's that bertjax cannot follow.
-    dense: tuple[Dense, ...] = ()  # Between the pooling and the normalisation.
+    dense: tuple[DenseStep, ...] = ()  # Between the pooling and the normalisation.
     truncate_dim: int | None = None  # Only this many numbers are kept, after the normalisation.
     prompts: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)  # Prefixes for a text, by name.
     default_prompt: str | None = None  # One of those names.
@@ -63,6 +72,14 @@ class Embedding:
         whole = len(self.dense[-1].bias) if self.dense else hidden_size * len(self.poolings)
         return min(whole, self.truncate_dim or whole)
 
+    def project(self, pooled: Any) -> Any:
+        """Returns pooled vectors [..., hidden] after the Dense layers."""
+        from bertjax.model.layers import ACTIVATE  # It imports JAX, which loading a model does without.
+
+        for layer in self.dense:
+            pooled = ACTIVATE[layer.activation](pooled @ layer.kernel + layer.bias)
+        return pooled
+
 
 @dataclasses.dataclass(frozen=True)
 class CrossEncoder:
@@ -73,6 +90,21 @@ class CrossEncoder:
     prompts: dict[str, str] = dataclasses.field(default_factory=dict)
     default_prompt: str | None = None
     problem: str | None = None  # As in `Embedding`.
+
+    def activate(self, scores: np.ndarray) -> np.ndarray:
+        return _ACTIVATIONS[self._activation_name](scores)
+
+    def unfollowed(self, outputs: int = 1) -> str | None:
+        """Returns what bertjax cannot follow of these settings, if anything. Several outputs take only a softmax."""
+        if self.prompts.get(self.default_prompt or ""):
+            return "a default prompt"
+        if self._activation_name not in _ACTIVATIONS or (outputs > 1 and self._activation_name != "Identity"):
+            return f"the activation {self.activation} on {outputs} output(s)"
+        return self.problem
+
+    @property
+    def _activation_name(self) -> str:
+        return (self.activation or "Identity").rpartition(".")[2]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,3 +146,24 @@ class Bundle:
     family: str | None = None
     cross_encoder: CrossEncoder | None = None  # It belongs to the task, and means nothing without one.
     history: History = History()
+
+    @property
+    def own_length(self) -> int | None:
+        """The `max_length` that a fine-tuned model or an embedder has stored, if any."""
+        if self.task:
+            return (self.cross_encoder and self.cross_encoder.max_length) or self.task.settings.get("max_length")
+        return self.embedding.max_length if self.embedding else None
+
+    def length_limit(self, max_length: int | None, default: int | None = None) -> int:
+        """Checks a length that was asked for, or else returns `default` as far as the model's positions reach."""
+        positions = self.config.max_position_embeddings
+        if max_length is None:
+            return min(default or self.tokenizer.max_length or positions, positions)
+        self.check_room(max_length)
+        self.config.check_length(max_length, "max_length")
+        return max_length
+
+    def check_room(self, max_length: int) -> None:
+        least = self.tokenizer.template.overhead(is_pair=True)
+        if max_length < least:
+            raise UserError(f"max_length={max_length} must be at least {least}, to leave room for the special tokens.")

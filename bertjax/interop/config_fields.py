@@ -9,12 +9,13 @@ from typing import Any
 from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model.config import ModelConfig
+from bertjax.system import files
 
 OUR_KEY = "bertjax"
 FORMAT_VERSION = 1
 
 Fields = dict[str, Any]  # The content of a config file.
-Settings = dict[str, Any]  # Arguments of `ModelConfig`.
+ModelFields = dict[str, Any]  # Arguments of `ModelConfig`.
 
 # Fields that both files call what `ModelConfig` does.
 SIZES = (
@@ -30,7 +31,7 @@ ORIGINAL_FIELDS = (*SIZES, "hidden_act", "hidden_dropout_prob", "attention_probs
 BERT_FIELDS = (*ORIGINAL_FIELDS, "layer_norm_eps")
 
 
-def settings_in(fields: Fields, names: tuple[str, ...]) -> Settings:
+def settings_in(fields: Fields, names: tuple[str, ...]) -> ModelFields:
     """Those of the named fields that a file has."""
     return {name: fields[name] for name in names if name in fields}
 
@@ -39,7 +40,7 @@ def fields_of(config: ModelConfig, names: tuple[str, ...]) -> Fields:
     return {name: getattr(config, name) for name in names}
 
 
-def model_config(settings: Settings, fields: Fields, source: object) -> ModelConfig:
+def model_config(settings: ModelFields, fields: Fields, source: object) -> ModelConfig:
     """From the `settings` that a format's own fields give, and what our key adds. Messages call the file `source`."""
     added = fields.get(OUR_KEY, {}).get("model", {})
     try:
@@ -68,3 +69,12 @@ def our_entry(bundle: Bundle, read_back: ModelConfig | None) -> Fields:
     if bundle.task:
         entry["task"] = dataclasses.asdict(bundle.task)
     return entry
+
+
+def read_file(file: files.PathLike) -> Fields:
+    fields = files.read_json(file)
+    if not isinstance(fields, dict) or not ("model_type" in fields or "hidden_size" in fields):
+        raise UserError(f"{file} is not a model's config: it has no hidden_size.")
+    if OUR_KEY in fields:
+        files.check_version(fields[OUR_KEY].get("format_version"), FORMAT_VERSION, file)
+    return fields

@@ -8,7 +8,7 @@ from typing import Any
 
 from bertjax.errors import Outage, UserError
 from bertjax.system import files
-from bertjax.training import commits
+from bertjax.training import stored
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -52,7 +52,7 @@ def fetch(name: str, patterns: Sequence[str], beside: files.Path | None = None) 
     try:
         return _download(name, patterns, commit=_commit_of(beside) if beside else None)
     except Unreachable as error:
-        if commits.of_this_run() is None:
+        if stored.commits_of_this_run() is None:
             raise
         raise Outage(f"{str(error).rstrip('.')}.") from error  # A run is worth starting again.
 
@@ -68,7 +68,7 @@ def fetch_with_extras(name: str, patterns: Sequence[str], extras: Sequence[str])
 
 
 def _download(name: str, patterns: Sequence[str], commit: str | None) -> files.Path:
-    kept = commits.of_this_run()
+    kept = stored.commits_of_this_run()
     _, _, asked = name.partition("@")
     revision = commit or (kept or {}).get(name) or asked or None
     if revision is None:

@@ -1,5 +1,6 @@
 """Hugging Face folders, which are also bertjax's own model format."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterable
@@ -8,20 +9,11 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from bertjax.interop import (
-    config_files,
-    cross_encoder_files,
-    embedding_files,
-    families,
-    model_card,
-    task_classes,
-    tensors,
-    weight_files,
-)
+from bertjax.interop import config_fields, families, model_card, sentence_transformers, task_classes, tensors
 from bertjax.interop.bundle import Bundle, CrossEncoder, Embedding, SavedTask
 from bertjax.interop.config_fields import Fields
 from bertjax.interop.families.base import Family
-from bertjax.interop.weight_files import WEIGHTS
+from bertjax.interop.tensors import WEIGHTS
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
 from bertjax.text import kinds
@@ -57,7 +49,7 @@ def is_complete(folder: files.PathLike) -> bool:
     """Whether every file that a model with weights needs is there, and not empty. Its card is not needed."""
     path = files.path(folder)
     has_model = files.has_content(path / CONFIG) and files.has_content(path / WEIGHTS)
-    return has_model and kinds.is_complete(path) and embedding_files.is_complete(path)
+    return has_model and kinds.is_complete(path) and sentence_transformers.is_complete(path)
 
 
 def followed_settings(bundle: Bundle) -> tuple[Embedding | None, CrossEncoder | None]:
@@ -72,9 +64,9 @@ def followed_settings(bundle: Bundle) -> tuple[Embedding | None, CrossEncoder | 
 
 def read_params(folder: files.Path, config: ModelConfig, task: SavedTask | None, source: object) -> dict[str, Any]:
     """The encoder and the heads that the folder has. Messages call the model `source`."""
-    fields = config_files.read(folder / CONFIG)
+    fields = config_fields.read_file(folder / CONFIG)
     family = families.of_config(fields, source)
-    with weight_files.open_folder(folder, source) as weights:
+    with tensors.open_folder(folder, source) as weights:
         used = [name for name in weights.shapes if not family.is_leftover(name, fields)]
         stored_names = _by_standard_name(used, family)
         has_copies = _drop_tied_copies(stored_names, family)
@@ -108,23 +100,15 @@ def _save_settings(bundle: Bundle, folder: files.Path) -> Fields:
         if settings and settings.problem:
             log.warning("Leaving out the sentence-transformers settings, which have %s.", settings.problem)
     if embedding:
-        embedding_files.write(embedding, folder, config.hidden_size)
+        sentence_transformers.write_embedding(embedding, folder, config.hidden_size)
     if reranker:
-        cross_encoder_files.write(reranker, folder)
-        fields |= cross_encoder_files.config_fields(reranker)
+        sentence_transformers.write_cross_encoder(reranker, folder)
+        fields |= sentence_transformers.cross_encoder_fields(reranker)
     tokenizer = bundle.tokenizer
-    if length := _served_length(bundle):
+    if length := dataclasses.replace(bundle, embedding=embedding, cross_encoder=reranker).own_length:
         tokenizer = tokenizer.with_max_length(length)
     kinds.write(tokenizer, folder, config.max_position_embeddings, token_types=config.type_vocab_size > 1)
     return fields
-
-
-def _served_length(bundle: Bundle) -> int | None:
-    """The length at which bertjax cuts this model's inputs, if the model has one of its own."""
-    embedding, reranker = followed_settings(bundle)
-    if bundle.task:
-        return (reranker and reranker.max_length) or bundle.task.settings.get("max_length")
-    return embedding.max_length if embedding else None
 
 
 def _by_standard_name(stored_names: Iterable[str], family: Family) -> dict[str, str]:

@@ -5,23 +5,19 @@ import functools
 import logging
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bertjax.errors import UserError
 from bertjax.interop import (
     config_fields,
-    config_files,
-    cross_encoder_files,
-    embedding_files,
     families,
     hub,
     huggingface,
     model_card,
-    score_scale,
+    sentence_transformers,
     task_classes,
+    tensors,
     tf1,
-    unfinished,
-    weight_files,
 )
 from bertjax.interop.bundle import Bundle, Change, SavedTask
 from bertjax.interop.onnx import model_file
@@ -30,7 +26,8 @@ from bertjax.system import files
 from bertjax.text import kinds
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.tokenizer_kind import Casing
-from bertjax.training import step_names
+from bertjax.training import stored
+from bertjax.training.stored import phase_index, stored_stops
 
 # In a workdir. The blueprint is a model folder without weights, which a run writes before it starts.
 _FINISHED, _BLUEPRINT = "model", "blueprint"
@@ -107,7 +104,7 @@ def find_onnx(model: files.PathLike) -> OnnxFile | None:
         found = OnnxFile(folder, os.path.relpath(path, folder))
     else:
         names = [name for name in (model_file.INT8, model_file.FLOAT32) if path.is_dir() and (path / name).exists()]
-        if not names or weight_files.exist(path):
+        if not names or tensors.has_weights(path):
             return None
         found = OnnxFile(path, names[0])
         log.info("Running %s.%s", path / names[0], f" For float32, name {path / names[1]}." if names[1:] else "")
@@ -124,7 +121,7 @@ def weights_folder(model: files.PathLike) -> files.Path:
 
 def read_config(file: files.PathLike) -> ModelConfig:
     """Reads the original's bert_config.json, or Hugging Face's config.json, in which "gelu" is another function."""
-    fields = config_files.read(file)
+    fields = config_fields.read_file(file)
     if "model_type" in fields:
         return families.of_config(fields, file).read_config(fields, file)
     return tf1.read_config(fields, file)
@@ -141,7 +138,7 @@ def format_of(model: str) -> str:
 def _locate(model: str) -> _Place:
     if not model:
         raise UserError("The model's name is empty. Give a Hugging Face name or folder, a TF1 checkpoint or a workdir.")
-    path, step = step_names.parse(model)
+    path, step = stored.parse_step_name(model)
     if step is not None:
         return _locate_checkpoint(path, step)
     if path.name in _MODEL_FILES and path.exists():
@@ -155,8 +152,8 @@ def _locate(model: str) -> _Place:
     if not hub.is_name(model):
         raise UserError(f"{model} does not exist.")
     # The weights come later, so that a model that would be refused costs no long download.
-    patterns = (huggingface.CONFIG, *kinds.file_names(), *embedding_files.PATTERNS)
-    extras = (model_card.FILE, *embedding_files.RARE_PATTERNS)
+    patterns = (huggingface.CONFIG, *kinds.file_names(), *sentence_transformers.PATTERNS)
+    extras = (model_card.FILE, *sentence_transformers.RARE_PATTERNS)
     return _Place(hub.fetch_with_extras(model, patterns, extras), on_hub=True)
 
 
@@ -175,7 +172,7 @@ def _locate_checkpoint(workdir: files.Path, step: int) -> _Place:
 
 
 def _locate_in_folder(folder: files.Path) -> _Place:
-    if weight_files.exist(folder):
+    if tensors.has_weights(folder):
         return _Place(folder)
     for name in (_FINISHED, _BLUEPRINT):
         if (folder / name / huggingface.CONFIG).exists():
@@ -188,24 +185,26 @@ def _locate_in_folder(folder: files.Path) -> _Place:
 def _describe(place: _Place, model: str) -> _Description:
     if place.tf1_prefix:
         file = tf1.beside(place.tf1_prefix, tf1.CONFIG)
-        return _Description(read_config(file), config_fields.stored_task(config_files.read(file)), tf1.FAMILY)
+        return _Description(read_config(file), config_fields.stored_task(config_fields.read_file(file)), tf1.FAMILY)
     file = place.folder / huggingface.CONFIG
     if not file.exists():
         raise UserError(
             f"{model} is not a model, or not a complete one: it has no {huggingface.CONFIG}, no TF1 checkpoint, "
             "and neither the model/ nor the blueprint/ of a workdir."
         )
-    fields = config_files.read(file)
+    fields = config_fields.read_file(file)
     family = families.of_config(fields, model)
     return _Description(family.read_config(fields, model), family.read_task(fields, model), family.model_type)
 
 
 def _with_sentence_transformers_settings(bundle: Bundle, folder: files.Path) -> Bundle:
     if bundle.task and bundle.task.kind == "classification":
-        bundle = dataclasses.replace(bundle, cross_encoder=cross_encoder_files.read(folder))
-        if cross_encoder_files.has_own_modules(folder):
+        bundle = dataclasses.replace(bundle, cross_encoder=sentence_transformers.read_cross_encoder(folder))
+        if sentence_transformers.is_cross_encoder(folder):
             return bundle
-    return dataclasses.replace(bundle, embedding=embedding_files.read(folder, bundle.config.hidden_size))
+    return dataclasses.replace(
+        bundle, embedding=sentence_transformers.read_embedding(folder, bundle.config.hidden_size)
+    )
 
 
 def _with_weights(bundle: Bundle, place: _Place, model: str) -> Bundle:
@@ -213,13 +212,13 @@ def _with_weights(bundle: Bundle, place: _Place, model: str) -> Bundle:
         params = tf1.read_params(place.tf1_prefix, bundle.config)
         return dataclasses.replace(bundle, params=params, task=bundle.task or tf1.task_of(params))
     if place.workdir and place.folder.name == _BLUEPRINT:
-        config, params = unfinished.read(place.workdir, bundle.config, place.step)
-        params = score_scale.fold(params, score_scale.stored(bundle.task))
+        config, params = _read_unfinished(place.workdir, bundle.config, place.step)
+        params = task_classes.fold_scale(params, task_classes.stored_scale(bundle.task))
         until = "in a run that had not finished" if place.step is None else f"until step {place.step:,} of a run"
         history = bundle.history.then(Change(f"Trained further, {until}"))
         return dataclasses.replace(bundle, config=config, params=params, history=history)
     folder = _with_weight_files(place, model)
-    if not weight_files.exist(folder) and (folder / model_file.FLOAT32).exists():
+    if not tensors.has_weights(folder) and (folder / model_file.FLOAT32).exists():
         raise UserError(
             f"{model} has its weights only as ONNX. `predict` and `evaluate` run it. For anything else, name the model "
             "that it came from."
@@ -228,7 +227,7 @@ def _with_weights(bundle: Bundle, place: _Place, model: str) -> Bundle:
 
 
 def _with_weight_files(place: _Place, model: str) -> files.Path:
-    return hub.fetch(model, weight_files.PATTERNS, beside=place.folder) if place.on_hub else place.folder
+    return hub.fetch(model, tensors.PATTERNS, beside=place.folder) if place.on_hub else place.folder
 
 
 def _without_headless_task(bundle: Bundle, model: str) -> Bundle:
@@ -267,3 +266,32 @@ def _check_size(model: str, pieces: int, rows: int) -> None:
         )
     if pieces < rows:
         log.info("The embedding table of %s has %s rows for %s pieces. The rest is padding.", model, rows, pieces)
+
+
+def _read_unfinished(workdir: files.Path, config: ModelConfig, step: int | None) -> tuple[ModelConfig, dict[str, Any]]:
+    """The weights of `step`, or else the latest, and the model config that fits them. `config` is the blueprint's."""
+    from bertjax.model import parameters
+    from bertjax.training import checkpoints
+
+    if step is None:
+        log.info("%s is unfinished. Using its latest checkpoint.", workdir)
+        step, padded = checkpoints.latest_params(workdir / "checkpoints")
+    else:
+        padded = checkpoints.params_at(workdir / "checkpoints", step)
+    params = parameters.discriminator_params(parameters.resize_vocabulary(padded, config.vocab_size))
+    if config.rotary:
+        config = _as_in_its_phase(config, workdir, step)
+    return config, tensors.unflatten(tensors.flatten(params))
+
+
+def _as_in_its_phase(config: ModelConfig, workdir: files.Path, step: int) -> ModelConfig:
+    """A phase may have a rotary base of its own."""
+    from bertjax.training.workdir import Workdir
+
+    stored = Workdir(workdir).stored_config()
+    if stored is None:
+        log.warning("%s has lost its config.json, so any rotary base that a later phase set is not known.", workdir)
+    if stored is None or "phases" not in stored:
+        return config
+    phase = stored["phases"][phase_index(step, stored_stops(stored))]
+    return dataclasses.replace(config, rope_theta=phase["rope_theta"] or config.rope_theta)

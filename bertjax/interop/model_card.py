@@ -12,7 +12,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bertjax.interop import families, task_classes, task_examples, text_examples
+from bertjax.interop import card_examples, families, task_classes
 from bertjax.interop.bundle import Bundle, Change, History
 from bertjax.system import files
 
@@ -148,7 +148,7 @@ def _usage(bundle: Bundle, form: str) -> list[str]:
     if form != "huggingface" or families.model_problem(bundle):
         return examples
     if bundle.task and bundle.task.kind in task_classes.TASK_CLASSES:
-        return [*examples, _python(*task_examples.in_transformers(bundle))]
+        return [*examples, _python(*card_examples.in_transformers(bundle))]
     with_transformers = _python(
         "from transformers import AutoModel, AutoTokenizer",
         "",
@@ -161,15 +161,15 @@ def _usage(bundle: Bundle, form: str) -> list[str]:
 def _text_examples(bundle: Bundle) -> list[list[str]]:
     """Those of a reranker, an embedder or a masked-LM model. Any other model gets none."""
     if bundle.task:
-        return text_examples.of_a_reranker(bundle) if text_examples.is_a_reranker(bundle) else []
+        return card_examples.of_a_reranker(bundle) if card_examples.is_a_reranker(bundle) else []
     if bundle.embedding:
-        return text_examples.of_an_embedder(bundle.embedding) if _is_embedder(bundle) else []
-    return text_examples.of_a_masked_lm(bundle) if "masked_lm" in bundle.params and not bundle.config.causal else []
+        return card_examples.of_an_embedder(bundle.embedding) if _is_embedder(bundle) else []
+    return card_examples.of_a_masked_lm(bundle) if "masked_lm" in bundle.params and not bundle.config.causal else []
 
 
 def _onnx_usage(bundle: Bundle, outputs: Sequence[str]) -> list[str]:
     return [
-        _python(*text_examples.in_onnxruntime(bundle, outputs)),
+        _python(*card_examples.in_onnxruntime(bundle, outputs)),
         "If there is an `onnx/model_quantized.onnx`, it has 8-bit weights, and no score here is its own. "
         "`bertjax evaluate --model FOLDER --data FILE` scores it.",
     ]

@@ -1,12 +1,13 @@
-"""What a format calls our parameters, and how it lays them out. One list of `Tensor`s serves import and export.
+"""Our parameters' shapes, and what each format calls them. One list of `Tensor`s serves import and export.
 
 Each family has a list of its own. Here are the pieces that they share, and the list for TF1 checkpoints.
+
+The shapes are worked out by hand, so that loading a model need not import JAX.
 """
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from bertjax.interop.shapes import LAYERS
 from bertjax.model.config import ModelConfig
 
 EMBEDDING_TABLES = ("word", "position", "token_type")
@@ -21,6 +22,13 @@ BERT_LAYER = {
     "output": "output.dense",
     "output_norm": "output.LayerNorm",
 }
+
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]  # By flat name, such as "pooler/kernel".
+LAYERS = "encoder/layers/"  # Under it, each array has the layer as its first axis.
+WORD_TABLE = "encoder/embeddings/word"
+RELATIVE_TABLE = "encoder/relative/table"
+BY_VOCABULARY = (WORD_TABLE, "masked_lm/bias")  # These have a row for each piece.
 
 
 class Tensor(NamedTuple):
@@ -81,6 +89,48 @@ def tf1(config: ModelConfig) -> Iterator[Tensor]:
     yield from _tf1_output("cls/squad/", "span")
 
 
+def encoder_shapes(config: ModelConfig) -> Shapes:
+    shapes = _embeddings(config) | _relative(config)
+    for name, shape in _layer(config).items():
+        shapes[LAYERS + name] = (config.stored_layers, *shape)
+    return shapes
+
+
+def pretraining_head_shapes(config: ModelConfig) -> Shapes:
+    hidden = config.hidden_size
+    return {
+        **dense_shapes("transform/dense", hidden, config.embedding_width, config.use_bias),
+        **norm_shapes("transform/norm", config.embedding_width, config.use_bias),
+        "masked_lm/bias": (config.vocab_size,),
+        **dense_shapes("pooler", hidden, hidden),
+        **dense_shapes("next_sentence", hidden, 2),
+    }
+
+
+def standard_shapes(config: ModelConfig, outputs: int) -> Shapes:
+    """The encoder and every head of BERT's. `outputs` is the width of the classifier."""
+    return {
+        **encoder_shapes(config),
+        **pretraining_head_shapes(config),
+        **dense_shapes("classifier", config.hidden_size, outputs),
+        **dense_shapes("span", config.hidden_size, 2),
+    }
+
+
+def dense_shapes(name: str, inputs: int, outputs: int, use_bias: bool = True) -> Shapes:
+    shapes: Shapes = {f"{name}/kernel": (inputs, outputs)}
+    if use_bias:
+        shapes[f"{name}/bias"] = (outputs,)
+    return shapes
+
+
+def norm_shapes(name: str, width: int, use_bias: bool = True) -> Shapes:
+    shapes: Shapes = {f"{name}/scale": (width,)}
+    if use_bias:
+        shapes[f"{name}/bias"] = (width,)
+    return shapes
+
+
 def _tf1_module(theirs: str, ours: str, layer: int | None = None) -> Iterator[Tensor]:
     if ours.endswith("norm"):
         yield Tensor(f"{theirs}/gamma", (f"{ours}/scale",), layer)
@@ -93,3 +143,38 @@ def _tf1_module(theirs: str, ours: str, layer: int | None = None) -> Iterator[Te
 def _tf1_output(scope: str, ours: str) -> Iterator[Tensor]:
     yield Tensor(f"{scope}output_weights", (f"{ours}/kernel",), transposed=True)
     yield Tensor(f"{scope}output_bias", (f"{ours}/bias",))
+
+
+def _embeddings(config: ModelConfig) -> Shapes:
+    width = config.embedding_width
+    shapes: Shapes = {WORD_TABLE: (config.vocab_size, width)}
+    if config.position_rows:
+        shapes["encoder/embeddings/position"] = (config.position_rows, width)
+    if config.type_vocab_size:
+        shapes["encoder/embeddings/token_type"] = (config.type_vocab_size, width)
+    shapes |= norm_shapes("encoder/embeddings/norm", width, config.use_bias)
+    if config.embedding_size:
+        shapes |= dense_shapes("encoder/embeddings/projection", width, config.hidden_size, config.use_bias)
+    return shapes
+
+
+def _relative(config: ModelConfig) -> Shapes:
+    if config.relative_attention == "scalar":
+        return {RELATIVE_TABLE: (config.relative_buckets, config.num_attention_heads)}
+    if config.relative_attention == "disentangled":
+        table: Shapes = {RELATIVE_TABLE: (config.relative_buckets, config.hidden_size)}
+        return table | norm_shapes("encoder/relative/norm", config.hidden_size, config.use_bias)
+    return {}
+
+
+def _layer(config: ModelConfig) -> Shapes:
+    hidden, inner, use_bias = config.hidden_size, config.intermediate_size, config.use_bias
+    shapes = norm_shapes("attention_norm", hidden, use_bias)
+    shapes |= dense_shapes("output", inner, hidden, use_bias)
+    shapes |= norm_shapes("output_norm", hidden, use_bias)
+    for name in ("query", "key", "value", "attention_output"):
+        shapes |= dense_shapes(name, hidden, hidden, use_bias)
+    shapes |= dense_shapes("intermediate", hidden, inner, use_bias)
+    if config.gated:
+        shapes |= dense_shapes("gate", hidden, inner, use_bias)
+    return shapes

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bertjax.data.corpus import own_folders
+from bertjax.data.corpus import listing
 from bertjax.errors import UserError
 from bertjax.interop import huggingface, loader, model_card, tensors, tf1
 from bertjax.interop.bundle import Bundle
@@ -27,7 +27,7 @@ def check_free(destination: files.PathLike) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{destination} already exists, and is never overwritten. Name a new or empty folder.")
     place = files.absolute(folder)
-    if place.name in _RESULTS_OF_A_RUN and (place.parent / own_folders.MARKER).exists():
+    if place.name in _RESULTS_OF_A_RUN and (place.parent / listing.MARKER).exists():
         raise UserError(
             f"{destination} is where the run in {place.parent} puts its result, and it would count as finished. "
             "Name another folder."

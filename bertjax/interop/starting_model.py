@@ -12,14 +12,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from bertjax.errors import UserError
-from bertjax.interop import huggingface, loader, weight_files
+from bertjax.interop import huggingface, loader, tensors
 from bertjax.interop.bundle import Bundle
 from bertjax.model import parameters
 from bertjax.system import files
 from bertjax.text import kinds, tokenizer_file
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.tokenizer_kind import Casing
-from bertjax.text.wordpiece import tokenizer_json, vocabulary
+from bertjax.text.wordpiece import storage, vocabulary
 from bertjax.training.workdir import Workdir
 
 _BERTS_OWN_BIAS = "cls.predictions.bias"
@@ -67,7 +67,7 @@ def _has_the_pieces_of(tokenizer: Tokenizer, file: files.Path) -> bool:
     if kinds.name_of(tokenizer) != "wordpiece":
         return False
     if file.name == tokenizer_file.NAME:
-        listed = tokenizer_json.pieces_by_id(files.read_json(file))
+        listed = storage.pieces_by_id(files.read_json(file))
     else:
         listed = dict(enumerate(vocabulary.read(file, required=())))
     return bool(listed) and listed.items() <= dict(enumerate(tokenizer.pieces)).items()
@@ -86,8 +86,8 @@ def _readings(bundle: Bundle, model: files.PathLike) -> Iterator[Bundle]:
 
 
 def _own_bias(folder: files.Path) -> np.ndarray | None:
-    if not weight_files.exist(folder):
+    if not tensors.has_weights(folder):
         return None
-    with weight_files.open_folder(folder, folder) as weights:
+    with tensors.open_folder(folder, folder) as weights:
         name = next((name for name in weights.shapes if name.endswith(_BERTS_OWN_BIAS)), None)
         return weights.read(name).astype(np.float32) if name else None

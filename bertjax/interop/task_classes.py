@@ -1,9 +1,22 @@
-"""The tasks that transformers has classes for, in every family, and their labels in config.json."""
+"""The tasks that transformers has classes for, in every family, and their labels in config.json.
+
+A regression trains on standardised scores, and its saved model has their scale folded into the output layer. A new
+output layer starts near 0 and Adam moves it slowly, so it would never reach prices or years. Once folded, the model
+gives scores on the labels' own scale in any library.
+"""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from bertjax.interop.bundle import SavedTask
 from bertjax.interop.config_fields import Fields
+
+_MULTI_LABEL = "multi_label_classification"  # One of transformers' values of `problem_type`.
+SCALE_KEY = "score_scale"  # In a task's settings, as [mean, deviation].
+_PART = "classifier"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +35,6 @@ TASK_CLASSES = {
     "tagging": TaskClass("ForTokenClassification", "classifier", pools=False, has_labels=True),
 }
 OUTPUT_PARTS = frozenset(task_class.part for task_class in TASK_CLASSES.values())
-
-_MULTI_LABEL = "multi_label_classification"  # One of transformers' values of `problem_type`.
 
 
 def output_part(task: SavedTask | None) -> str | None:
@@ -79,6 +90,31 @@ def write_labels(task: SavedTask) -> Fields:
     if task.kind == "classification":
         fields["problem_type"] = _problem_type(task)
     return fields
+
+
+class Scale(NamedTuple):
+    """Of the training set's scores. A score is the network's output times `deviation`, plus `mean`."""
+
+    mean: float
+    deviation: float
+
+
+def stored_scale(task: SavedTask | None) -> Scale | None:
+    return Scale(*task.settings[SCALE_KEY]) if task and SCALE_KEY in task.settings else None
+
+
+def fold_scale(params: Mapping[str, Any], scale: Scale | None) -> dict[str, Any]:
+    """Returns parameters that give scores, from those that give standardised ones."""
+    if scale is None:
+        return dict(params)
+    layer = params[_PART]
+    kernel, bias = layer["kernel"] * scale.deviation, layer["bias"] * scale.deviation + scale.mean
+    return {**params, _PART: {"kernel": np.float32(kernel), "bias": np.float32(bias)}}
+
+
+def unfold_scale(params: Mapping[str, Any], scale: Scale | None) -> dict[str, Any]:
+    """The reverse of `fold`."""
+    return fold_scale(params, scale and Scale(-scale.mean / scale.deviation, 1 / scale.deviation))
 
 
 def _problem_type(task: SavedTask) -> str:

@@ -1,4 +1,7 @@
-"""Stored tensors to parameters and back, by a table of `names.Tensor`. Nothing is ever left to start random here."""
+"""Reads safetensors files, and turns stored tensors into parameters and back by a table of `names.Tensor`.
+
+Nothing is ever left to start random here.
+"""
 
 import contextlib
 import dataclasses
@@ -9,15 +12,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors
 
 from bertjax.errors import UserError, some
-from bertjax.interop.names import Tensor
-from bertjax.interop.shapes import WORD_TABLE, Shape, Shapes
+from bertjax.interop.names import WORD_TABLE, Shape, Shapes, Tensor
 from bertjax.system import files
 
 Arrays = dict[str, np.ndarray]
-
 _LISTED = 8  # Names in a message.
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+PATTERNS = (WEIGHTS, SHARD_INDEX, "model-*.safetensors")
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +109,31 @@ def on_local_disk(paths: Sequence[files.Path]) -> Iterator[files.Path]:
         yield files.path(folder)
 
 
+def has_weights(folder: files.Path) -> bool:
+    return (folder / WEIGHTS).exists() or (folder / SHARD_INDEX).exists()
+
+
+@contextlib.contextmanager
+def open_folder(folder: files.Path, source: object) -> Iterator[Stored]:
+    """The tensors of all the shards. Messages call the model `source`."""
+    import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
+
+    shards = _shard_names(folder, source)
+    with on_local_disk([folder / shard for shard in shards]) as local, contextlib.ExitStack() as stack:
+        readers: dict[str, Any] = {}  # By tensor name.
+        for shard in shards:
+            try:
+                reader = stack.enter_context(safetensors.safe_open(str(local / shard), framework="numpy"))
+            except safetensors.SafetensorError as error:
+                message = f"{folder / shard} cannot be read; it may be truncated or damaged ({error})."
+                raise UserError(message) from error
+            readers |= dict.fromkeys(reader.keys(), reader)
+        yield Stored(
+            shapes={name: tuple(reader.get_slice(name).get_shape()) for name, reader in readers.items()},
+            read=lambda name: readers[name].get_tensor(name),
+        )
+
+
 def _join(tensor: Tensor, flat: Arrays) -> np.ndarray:
     """A tensor's value, from our parameters."""
     arrays = [flat[name] for name in tensor.parameters]
@@ -152,4 +182,20 @@ def _check(source: object, stored: Shapes, wanted: list[Tensor], shapes: Shapes,
             lines.append("To grow a model's vocabulary, use `bertjax vocab --extend MODEL`.")
         raise UserError("\n".join(lines))
     if unknown:
-        log.info("Ignoring tensors of %s that no head here uses: %s", source, some(unknown, _LISTED, "; "))
+        message = "Ignoring tensors of %s that no head here uses: %s"  # Too common for a warning.
+        log.info(message, source, some(unknown, _LISTED, "; "), extra={"leaves_out": True})
+
+
+def _shard_names(folder: files.Path, source: object) -> list[str]:
+    if (folder / WEIGHTS).exists():
+        return [WEIGHTS]
+    if not (folder / SHARD_INDEX).exists():
+        raise UserError(
+            f"{source} has no {WEIGHTS}. A pickle such as pytorch_model.bin is never opened, because that can run "
+            "code. If you trust one, load it with transformers and call save_pretrained(FOLDER), then use FOLDER."
+        )
+    shard_of_tensor = files.read_json(folder / SHARD_INDEX).get("weight_map", {})
+    shards = sorted(set(shard_of_tensor.values())) or [WEIGHTS]
+    if absent := [shard for shard in shards if not (folder / shard).exists()]:
+        raise UserError(f"{source} lacks {', '.join(absent)}, which its {SHARD_INDEX} lists.")
+    return shards

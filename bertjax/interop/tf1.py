@@ -9,10 +9,10 @@ import tempfile
 from typing import Any
 
 from bertjax.errors import UserError
-from bertjax.interop import config_fields, families, names, shapes, tensors
+from bertjax.interop import config_fields, families, names, tensors
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.interop.config_fields import Fields
-from bertjax.interop.shapes import Shapes
+from bertjax.interop.names import Shapes
 from bertjax.model.config import ModelConfig
 from bertjax.system import files
 from bertjax.text import kinds
@@ -69,7 +69,7 @@ def read_params(prefix: files.Path, config: ModelConfig) -> dict[str, Any]:
             reader = tf.compat.v1.train.NewCheckpointReader(str(local / prefix.name))
             stored = tensors.Stored(_without_optimizer(reader.get_variable_to_shape_map()), reader.get_tensor)
             labels, *_ = stored.shapes.get("output_weights", (0,))
-            flat = tensors.assemble(prefix, stored, names.tf1(config), shapes.standard(config, labels), "bert/")
+            flat = tensors.assemble(prefix, stored, names.tf1(config), names.standard_shapes(config, labels), "bert/")
         except (tf.errors.OpError, RuntimeError, IndexError) as error:
             raise UserError(f"{prefix} cannot be read; it may be truncated or damaged ({error}).") from error
     return tensors.unflatten(flat)

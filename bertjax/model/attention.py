@@ -7,20 +7,20 @@ A bias is added to the scaled scores. It is [rows, heads, queries, keys], or bro
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bertjax.model import bands, fast_attention
+from bertjax.model import products
 from bertjax.model.kernels import fused_attention
-from bertjax.model.pattern import Pattern
+from bertjax.model.pattern import Pattern, attend_in_bands, bands_pay
+from bertjax.model.products import stored_for_backward
 
 # Imported on first use, so that a JAX release without one of Pallas's backends loses only that kernel.
 KERNELS = {"tpu": "bertjax.model.kernels.tpu_attention", "gpu": "bertjax.model.kernels.gpu_attention"}
 _TPU_KERNEL_FOR_LONG_ROWS = "bertjax.model.kernels.tpu_tiled_attention"
-
 DROPOUT_APART = "apart"  # Plain attention, in which dropout is kept out of the products.
-
 _QUERY_BLOCK = 1024
 
 
@@ -35,14 +35,6 @@ def plain(
 def probabilities(query: jax.Array, key: jax.Array, pattern: Pattern, bias: jax.Array | None = None) -> jax.Array:
     """Float32 [rows, heads, queries, keys], before dropout."""
     return jax.nn.softmax(_scores(query, key, pattern, bias))
-
-
-def _scores(query: jax.Array, key: jax.Array, pattern: Pattern, bias: jax.Array | None) -> jax.Array:
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
-    scores *= query.shape[-1] ** -0.5
-    if bias is not None:
-        scores += bias
-    return pattern.mask(scores)
 
 
 def attend(
@@ -70,9 +62,9 @@ def attend_with_highest(
     bias: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`attend`, and each query's highest score: float32 [rows, queries, heads], with no gradient."""
-    if bias is None and bands.pay(pattern):
+    if bias is None and bands_pay(pattern):
         attend_rows = functools.partial(attend_with_highest, implementation=implementation)
-        return bands.attend(attend_rows, query, key, value, pattern)
+        return attend_in_bands(attend_rows, query, key, value, pattern)
     if implementation in KERNELS:
         if bias is not None:
             raise NotImplementedError(f"The {implementation} attention kernel cannot add a bias to the scores.")
@@ -93,6 +85,77 @@ def rotate(heads: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
     return rotated.astype(heads.dtype)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def with_fast_gradient(
+    query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, apart: bool = False
+) -> Any:
+    """`plain` with a hand-written gradient, which passes over the [queries, keys] matrices fewer times.
+
+    It takes no bias. It gives the derived gradient as long as none arrives at a query that sees no key, as padding may.
+    A compiler may fuse dropout into the matmuls that read its result, which by a TPU compiler's own estimate slows them
+    threefold. `apart` makes it a pass of its own.
+    """
+    outputs, _ = _forward(query, key, value, pattern, apart)
+    return outputs
+
+
+def _backward(apart: bool, saved: Any, grads: Any) -> Any:
+    output_grad, _ = grads
+    query, key, value, pattern, probabilities, output = saved
+    scale = query.shape[-1] ** -0.5
+    dropped_grads = jnp.einsum("bqhd,bkhd->bhqk", output_grad, value, preferred_element_type=jnp.float32)
+
+    # Softmax's gradient needs each query's mean of `probability_grads`, weighted by the probabilities.
+    # That equals this sum over much smaller arrays.
+    means = (output.astype(jnp.float32) * output_grad).sum(-1).mT[..., None]
+    probability_grads = pattern.drop(dropped_grads)
+    score_grads = (probabilities * (probability_grads - means) * scale).astype(query.dtype)
+    score_grads, dropped = _finished((score_grads, pattern.drop(probabilities)), apart)
+
+    query_grad = products.einsum("bhqk,bkhd->bqhd", score_grads, key)
+    key_grad = products.einsum("bhqk,bqhd->bkhd", score_grads, query)
+    value_grad = products.einsum("bhqk,bqhd->bkhd", dropped, output_grad)
+    return query_grad, key_grad, value_grad, None
+
+
+def _forward(query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, apart: bool) -> tuple[Any, Any]:
+    scale = query.shape[-1] ** -0.5
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32) * scale
+    scores = pattern.mask(scores)
+
+    # Softmax is written out so that a scanned layer can store its two reductions.
+    highest = stored_for_backward(scores.max(-1))
+    exponentials = jnp.exp(scores - highest[..., None])
+    reciprocal = stored_for_backward(1 / exponentials.sum(-1))
+    probabilities = (exponentials * reciprocal[..., None]).astype(value.dtype)
+
+    dropped = _finished(pattern.drop(probabilities), apart)
+    output = stored_for_backward(products.einsum("bhqk,bkhd->bqhd", dropped, value))
+    return (output, highest_scores(scores)), (query, key, value, pattern, probabilities, output)
+
+
+with_fast_gradient.defvjp(_forward, _backward)
+
+
+def highest_scores(scores: jax.Array) -> jax.Array:
+    """Each query's, [rows, queries, heads], from [rows, heads, queries, keys].
+
+    An accelerator's compiler takes it from the softmax's own maximum, at no cost. With a second use of that one, a CPU
+    would no longer run the softmax as one routine, and would round differently. So there it is written as a minimum.
+    """
+    scores = jax.lax.stop_gradient(scores)
+    highest = jax.lax.platform_dependent(cpu=lambda: -(-scores).min(-1), default=lambda: scores.max(-1))
+    return highest.mT
+
+
+def _scores(query: jax.Array, key: jax.Array, pattern: Pattern, bias: jax.Array | None) -> jax.Array:
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key, preferred_element_type=jnp.float32)
+    scores *= query.shape[-1] ** -0.5
+    if bias is not None:
+        scores += bias
+    return pattern.mask(scores)
+
+
 def _kernel(name: str, queries: int, keys: int) -> ModuleType:
     kernel = importlib.import_module(KERNELS[name])
     if name == "tpu" and not kernel.holds(queries, keys):
@@ -104,9 +167,9 @@ def _at_once(
     query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern, bias: jax.Array | None, apart: bool
 ) -> tuple[jax.Array, jax.Array]:
     if bias is None:
-        return fast_attention.attend(query, key, value, pattern, apart)
+        return with_fast_gradient(query, key, value, pattern, apart)
     # The hand-written gradient has no term for a bias. The compiler computes these scores and `plain`'s only once.
-    highest = fast_attention.highest_scores(_scores(query, key, pattern, bias))
+    highest = highest_scores(_scores(query, key, pattern, bias))
     return plain(query, key, value, pattern, bias), highest
 
 
@@ -147,3 +210,7 @@ def _split_queries(array: jax.Array | None, axis: int) -> jax.Array | None:
     padding[axis] = (0, -array.shape[axis] % _QUERY_BLOCK)
     shape = (*array.shape[:axis], -1, _QUERY_BLOCK, *array.shape[axis + 1 :])
     return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)
+
+
+def _finished(arrays: Any, apart: bool) -> Any:
+    return jax.lax.optimization_barrier(arrays) if apart else arrays

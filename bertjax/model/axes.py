@@ -5,6 +5,7 @@
 """
 
 import math
+from collections.abc import Mapping
 
 import jax
 from jax.sharding import PartitionSpec
@@ -20,12 +21,18 @@ def spec(*names: str | None) -> PartitionSpec:
 
 def ways(name: str) -> int:
     """Into how many parts an axis of this name is split under `jax.set_mesh`."""
-    mesh_shape, split_over = jax.sharding.get_abstract_mesh().shape, RULES[name]
+    mesh_shape, split_over = _our_mesh_shape(), RULES[name]
     return math.prod(mesh_shape.get(axis, 1) for axis in ([split_over] if isinstance(split_over, str) else split_over))
 
 
 def constrain(array: jax.Array, *names: str | None) -> jax.Array:
     """Pins an activation's layout under `jax.set_mesh`. Axes after the last name are not split."""
-    if jax.sharding.get_abstract_mesh().size <= 1:
+    if math.prod(_our_mesh_shape().values()) <= 1:
         return array
     return jax.lax.with_sharding_constraint(array, spec(*names))
+
+
+def _our_mesh_shape() -> Mapping[str, int]:
+    """The present mesh's sizes. Under a user's mesh with other axes it is empty, and the compiler lays arrays out."""
+    shape = jax.sharding.get_abstract_mesh().shape
+    return shape if shape.keys() >= set(MESH_AXES) else {}

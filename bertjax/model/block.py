@@ -11,7 +11,7 @@ from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.layers import ACTIVATE, Batch, Norm, dense, gather
 from bertjax.model.pattern import Pattern
-from bertjax.model.remat import costly
+from bertjax.model.products import stored_for_backward
 
 # The block's dropout sites. Their numbers go into the hash, so changing one changes every run's masks.
 _ON_PROBABILITIES = 0
@@ -80,9 +80,9 @@ class Block(nn.Module):
 
     def feed_forward(self, inputs: jax.Array) -> jax.Array:
         activate = ACTIVATE[self.config.hidden_act]
-        inner = activate(costly(self.intermediate(inputs)))
+        inner = activate(stored_for_backward(self.intermediate(inputs)))
         if self.config.gated:
-            inner *= costly(self.gate(inputs))
+            inner *= stored_for_backward(self.gate(inputs))
         return self.output(constrain(inner, "batch", None, "mlp"))
 
     def add_and_norm(self, residual: jax.Array, update: jax.Array, norm: Norm, context: Context, site: int) -> Hidden:
@@ -99,7 +99,7 @@ class Block(nn.Module):
         if site == _AFTER_ATTENTION and self.config.attention_output_dropout_prob:
             rate = self.config.attention_output_dropout_prob
         if self.config.pre_norm:
-            summed = costly(residual + dropout.apply(update, rate, dropout_keys, context.positions))
+            summed = stored_for_backward(residual + dropout.apply(update, rate, dropout_keys, context.positions))
             return Hidden(residual=summed, normed=norm(summed))
 
         # The same three steps in one call, so that a kernel can do them in one pass.
@@ -134,7 +134,7 @@ class Block(nn.Module):
 
     def _split_heads(self, projected: jax.Array) -> jax.Array:
         shape = (len(projected), -1, self.config.num_attention_heads, self.config.head_size)
-        return constrain(costly(projected).reshape(shape), "batch", None, "heads")
+        return constrain(stored_for_backward(projected).reshape(shape), "batch", None, "heads")
 
     def _pattern(self, context: Context) -> Pattern:
         config = self.config

@@ -1,4 +1,4 @@
-"""What a model is, and how it is executed."""
+"""What a model and its head are, and how they are executed."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,9 +11,15 @@ ACTIVATIONS = ("gelu", "gelu_erf", "relu", "silu", "tanh", "linear")
 RELATIVE_ATTENTIONS = ("none", "scalar", "disentangled")  # See `relative.py`.
 PRECISIONS = ("float32", "bfloat16")
 VOCABULARY_MULTIPLE = 128
-
 _CHOICES = {"hidden_act": ACTIVATIONS, "pooler_act": ACTIVATIONS, "relative_attention": RELATIVE_ATTENTIONS}
 _MAY_BE_ZERO = ("type_vocab_size", "local_window", "embedding_size", "position_offset")
+
+# The values of `head.pooling`, each with sentence-transformers' name for it.
+POOLINGS = {"cls": "cls", "mean": "mean", "last": "lasttoken"}
+AUTO = "auto"  # The task chooses the pooling, from the starting model.
+# The paper's Table 7, as slices of the blocks' outputs. A model with fewer than four blocks gives all that it has.
+SEVERAL_LAYERS = {"sum_last_four": slice(-4, None), "concat_last_four": slice(-4, None), "sum_all": slice(None)}
+ONE_LAYER = {"last": -1, "second_to_last": -2, "embeddings": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,17 +146,6 @@ class ModelConfig:
         return 6 * (dense + attention + masked_lm_head)
 
 
-def _check_number(name: str, value: Any, kind: Any) -> None:
-    """`kind` is `int` or `float`. An int will do for a float."""
-    is_probability = name.endswith("_prob")
-    may_be_zero = is_probability or name in _MAY_BE_ZERO
-    is_number = isinstance(value, int | kind)
-    if not (is_number and (value > 0 or (may_be_zero and value == 0))):
-        raise UserError(f"model.{name}={value!r} must be a positive {kind.__name__}.")
-    if is_probability and value >= 1:
-        raise UserError(f"model.{name}={value} must be below 1.")
-
-
 @dataclasses.dataclass(frozen=True)
 class Execution:
     """Choices that change speed and memory, and the result only by rounding."""
@@ -181,3 +176,53 @@ class Execution:
         """How one of the step's networks is executed."""
         attention = dict(self.other_attention).get(network, self.attention)
         return dataclasses.replace(self, attention=attention, other_attention=())
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """What a task puts on the encoder: a dense layer of `size` outputs, a `layer` of its own, or nothing."""
+
+    size: int | None = None
+    pools: bool = True  # Whether there is one output for each example, or else one for each token.
+    name: str = "classifier"  # Of the layer's parameters.
+    has_dropout: bool = True
+    # A Flax module, in place of the dense layer. It is called with the vectors [rows, examples or length, hidden], and
+    # keeps their first two axes.
+    layer: Any = None
+    outputs: tuple[str, ...] = ("logits",)  # Their names in an ONNX file. Several are the columns of the last axis.
+
+    @property
+    def has_weights(self) -> bool:
+        return self.size is not None or self.layer is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadOptions:
+    """The `head.*` keys. The defaults are the paper's fine-tuning, and transformers'."""
+
+    pooling: str = "cls"  # How an example becomes one vector, in a head that pools.
+    features: str = "last"
+    freeze_encoder: bool = False
+    bilstm_layers: int = 0
+    bilstm_size: int = 768  # Both directions together.
+    dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("pooling", (*POOLINGS, AUTO)), ("features", (*ONE_LAYER, *SEVERAL_LAYERS))):
+            if getattr(self, name) not in allowed:
+                raise UserError(f"head.{name}={getattr(self, name)!r} is not one of {', '.join(allowed)}.")
+        if self.bilstm_size < 2 or self.bilstm_size % 2:
+            raise UserError(f"head.bilstm_size={self.bilstm_size} must be even, as each direction gets half.")
+        if self.dropout >= 1:
+            raise UserError(f"head.dropout={self.dropout} must be below 1.")
+
+
+def _check_number(name: str, value: Any, kind: Any) -> None:
+    """`kind` is `int` or `float`. An int will do for a float."""
+    is_probability = name.endswith("_prob")
+    may_be_zero = is_probability or name in _MAY_BE_ZERO
+    is_number = isinstance(value, int | kind)
+    if not (is_number and (value > 0 or (may_be_zero and value == 0))):
+        raise UserError(f"model.{name}={value!r} must be a positive {kind.__name__}.")
+    if is_probability and value >= 1:
+        raise UserError(f"model.{name}={value} must be below 1.")

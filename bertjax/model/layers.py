@@ -12,9 +12,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from bertjax.model import dropout, products
+from bertjax.model import dropout
 from bertjax.model.config import ModelConfig
-from bertjax.model.remat import costly
+from bertjax.model.products import (
+    _narrow_dense,
+    _narrow_dense_backward,
+    _narrow_dense_forward,
+    dense_product,
+    stored_for_backward,
+)
 
 Batch = Mapping[str, jax.Array]
 
@@ -25,10 +31,6 @@ def _gelu(values: jax.Array) -> jax.Array:
     return jax.nn.gelu(values.astype(jnp.float32), approximate=True).astype(values.dtype)
 
 
-def _gelu_forward(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return _gelu(values), values
-
-
 def _gelu_backward(values: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
     linear = math.sqrt(2 / math.pi)
     cubic = 0.044715 * linear
@@ -36,6 +38,10 @@ def _gelu_backward(values: jax.Array, grad: jax.Array) -> tuple[jax.Array]:
     tanh = jnp.tanh(x * (linear + cubic * x * x))
     slope = 0.5 * (1 + tanh) * (1 + x * (1 - tanh) * (linear + 3 * cubic * x * x))
     return ((grad * slope).astype(values.dtype),)
+
+
+def _gelu_forward(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _gelu(values), values
 
 
 _gelu.defvjp(_gelu_forward, _gelu_backward)
@@ -72,7 +78,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (inputs.shape[-1], self.width))
-        product = products.dense(inputs.astype(self.dtype), kernel.astype(self.dtype))
+        product = dense_product(inputs.astype(self.dtype), kernel.astype(self.dtype))
         if not self.use_bias:
             return product
         # Added in float32, so that its gradient is summed in float32. A CPU sums bfloat16 one number at a time.
@@ -116,26 +122,13 @@ class Norm(nn.Module):
             return gpu_norm.of_sum(residual, update, codes, self.scale, self.bias, rate, self.config.layer_norm_eps)
         if codes is not None:
             update = dropout.drop(update, codes.lines, codes.columns, rate)
-        return self(costly(residual + update))
+        return self(stored_for_backward(residual + update))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def _normalize(values: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, dtype: str) -> jax.Array:
     output, _ = _normalize_forward(values, scale, bias, epsilon, dtype)
     return output
-
-
-def _normalize_forward(values: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, dtype: str) -> Any:
-    wide = values.astype(jnp.float32)
-    mean = costly(wide.mean(-1))
-    if values.dtype == jnp.float32:
-        variance = jnp.square(wide - mean[..., None]).mean(-1)
-    else:  # One pass over the values. What it loses to cancellation is far below their own rounding.
-        variance = jnp.maximum(jnp.square(wide).mean(-1) - jnp.square(mean), 0)
-    inverse_std = costly(jax.lax.rsqrt(variance + epsilon))
-    standardized = (wide - mean[..., None]) * inverse_std[..., None]
-    output = standardized * scale + bias
-    return output.astype(dtype), (values, mean, inverse_std, scale)
 
 
 def _normalize_backward(epsilon: float, dtype: str, saved: Any, grad: jax.Array) -> Any:
@@ -155,6 +148,19 @@ def _normalize_backward(epsilon: float, dtype: str, saved: Any, grad: jax.Array)
     return values_grad, scale_grad, bias_grad
 
 
+def _normalize_forward(values: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, dtype: str) -> Any:
+    wide = values.astype(jnp.float32)
+    mean = stored_for_backward(wide.mean(-1))
+    if values.dtype == jnp.float32:
+        variance = jnp.square(wide - mean[..., None]).mean(-1)
+    else:  # One pass over the values. What it loses to cancellation is far below their own rounding.
+        variance = jnp.maximum(jnp.square(wide).mean(-1) - jnp.square(mean), 0)
+    inverse_std = stored_for_backward(jax.lax.rsqrt(variance + epsilon))
+    standardized = (wide - mean[..., None]) * inverse_std[..., None]
+    output = standardized * scale + bias
+    return output.astype(dtype), (values, mean, inverse_std, scale)
+
+
 _normalize.defvjp(_normalize_forward, _normalize_backward)
 
 
@@ -167,3 +173,6 @@ def gather(values: jax.Array, positions: jax.Array | None) -> jax.Array:
         one_hot = jax.nn.one_hot(positions, values.shape[1], dtype=values.dtype)
         return jnp.einsum("bnl,bl...->bn...", one_hot, values)
     return jax.vmap(lambda row, places: row.at[places].get(mode="promise_in_bounds"))(values, positions)
+
+
+_narrow_dense.defvjp(_narrow_dense_forward, _narrow_dense_backward)

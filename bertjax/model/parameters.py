@@ -4,16 +4,25 @@
     encoder/relative/{table, norm}
     encoder/layers/{query, key, value, attention_output, attention_norm, intermediate, gate, output, output_norm}
     transform/{dense, norm}, masked_lm/bias, pooler, next_sentence, discriminator/{dense, prediction}
-    generator, delta: see `generator.py`
+    generator, delta: see below
     a task's own heads
 
 A dense layer has `kernel` [in, out] and `bias`; a norm has `scale` and `bias`. Under `layers`, each array has the
 layer as its first axis. In memory and in checkpoints the vocabulary is padded; in model files it is not.
+
+In replaced-token detection, two networks read the same embeddings:
+
+    encoder, discriminator   the model, which tells replaced tokens from original ones
+    generator/...            the masked LM that makes the replacements, without the embeddings that it shares
+    delta/embeddings/...     only with disentangled sharing: what the model adds to each shared table
+
+The shared embeddings are stored once, under `encoder/embeddings`. The functions here take arrays of NumPy or of JAX.
 """
 
 import logging
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -29,6 +38,12 @@ Params = dict[str, Any]
 
 # How the names end of the arrays whose first axis is the vocabulary.
 _BY_VOCABULARY = ("embeddings/word", "masked_lm/bias")
+
+# What the two networks share under `encoder/embeddings`, for each kind of sharing. A model may lack some of these.
+SHARED = {
+    "tied": ("word", "position", "token_type", "norm"),
+    "disentangled": ("word", "position"),
+}
 
 log = logging.getLogger(__name__)
 
@@ -79,14 +94,11 @@ def initialize(shapes: Params, config: ModelConfig, seed: int) -> Params:
     return unflatten({name: draw(name, leaf.shape) for name, leaf in flatten(shapes).items()})
 
 
-def _truncated_normal(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Standard normal values. Any beyond two standard deviations is drawn again."""
-    values = generator.standard_normal(math.prod(shape), np.float32)
-    outside = np.flatnonzero(np.abs(values) > 2)
-    while outside.size:
-        values[outside] = generator.standard_normal(outside.size, np.float32)
-        outside = outside[np.abs(values[outside]) > 2]
-    return values.reshape(shape)
+def initialize_part(model: nn.Module, part: str, seed: int, *inputs: str) -> Params:
+    """Returns NumPy parameters for one part of a model, from that module's own initialisers."""
+    batch = {name: np.zeros((1, 1), np.int32) for name in (*INPUTS, *inputs)}
+    with jax.set_mesh(None):
+        return jax.device_get(jax.jit(lambda: model.init(jax.random.key(seed), batch)["params"][part])())
 
 
 def start_from(given: Params | None, shapes: Params, config: ModelConfig, seed: int) -> Params:
@@ -125,3 +137,53 @@ def count(params: Params, config: ModelConfig) -> int:
         else:
             total += leaf.size
     return total
+
+
+def generator_params(params: Params) -> Params:
+    """The generator as a whole masked LM."""
+    sharing = "disentangled" if "delta" in params else "tied"
+    generator = params["generator"]
+    own = generator["encoder"].get("embeddings", {})
+    return with_embeddings(generator, shared_embeddings(params, sharing) | own)
+
+
+def discriminator_params(params: Params, detach: Callable[[Any], Any] = lambda table: table) -> Params:
+    """The model alone. Parameters of any other objective come back as they are.
+
+    Training passes `stop_gradient` as `detach`, so that under disentangled sharing its loss reaches only the deltas.
+    """
+    model = {name: part for name, part in params.items() if name not in ("generator", "delta")}
+    if "delta" not in params:
+        return model
+    embeddings = model["encoder"]["embeddings"]
+    summed = {name: detach(embeddings[name]) + delta for name, delta in params["delta"]["embeddings"].items()}
+    return with_embeddings(model, embeddings | summed)
+
+
+def shared_embeddings(network: Params, sharing: str) -> Params:
+    embeddings = network["encoder"]["embeddings"]
+    return {name: value for name, value in embeddings.items() if name in SHARED[sharing]}
+
+
+def without_shared_embeddings(generator: Params, sharing: str) -> Params:
+    """What is stored of a whole generator."""
+    embeddings = generator["encoder"]["embeddings"]
+    own = {name: value for name, value in embeddings.items() if name not in SHARED[sharing]}
+    return with_embeddings(generator, own)
+
+
+def with_embeddings(network: Params, embeddings: Params) -> Params:
+    encoder = {name: part for name, part in network["encoder"].items() if name != "embeddings"}
+    if embeddings:  # An empty dict would not survive a checkpoint.
+        encoder["embeddings"] = embeddings
+    return network | {"encoder": encoder}
+
+
+def _truncated_normal(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Standard normal values. Any beyond two standard deviations is drawn again."""
+    values = generator.standard_normal(math.prod(shape), np.float32)
+    outside = np.flatnonzero(np.abs(values) > 2)
+    while outside.size:
+        values[outside] = generator.standard_normal(outside.size, np.float32)
+        outside = outside[np.abs(values[outside]) > 2]
+    return values.reshape(shape)

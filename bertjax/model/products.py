@@ -1,10 +1,13 @@
-"""Matrix products, each written in the form that its platform runs fastest."""
+"""Matrix products in the form that each platform runs fastest, and which of them the backward pass is given."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+SAVE_COSTLY = jax.checkpoint_policies.save_only_these_names("costly")
 
 
 def einsum(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
@@ -20,20 +23,21 @@ def einsum(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
     return jax.lax.platform_dependent(left, right, cpu=through_float32, default=plain)
 
 
-def dense(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+def dense_product(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
     """[..., in] times [in, out]."""
     if inputs.dtype != jnp.float32:
         return _narrow_dense(inputs, kernel)
     return jnp.dot(_as_matrix(inputs), kernel).reshape(*inputs.shape[:-1], -1)
 
 
+def stored_for_backward(values: jax.Array) -> jax.Array:
+    """Marks `values` as worth storing."""
+    return checkpoint_name(values, "costly")
+
+
 @jax.custom_vjp
 def _narrow_dense(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
     return einsum("...i,io->...o", inputs, kernel)
-
-
-def _narrow_dense_forward(inputs: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
-    return _narrow_dense(inputs, kernel), (inputs, kernel)
 
 
 def _narrow_dense_backward(saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -47,7 +51,8 @@ def _narrow_dense_backward(saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.
     return einsum("...o,io->...i", grad, kernel), kernel_grad
 
 
-_narrow_dense.defvjp(_narrow_dense_forward, _narrow_dense_backward)
+def _narrow_dense_forward(inputs: jax.Array, kernel: jax.Array) -> tuple[jax.Array, Any]:
+    return _narrow_dense(inputs, kernel), (inputs, kernel)
 
 
 def _as_matrix(values: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from bertjax.model import dropout, readings
 from bertjax.model.block import Block, Context, Hidden
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.layers import Batch, gather
-from bertjax.model.remat import SAVE_COSTLY
+from bertjax.model.products import SAVE_COSTLY
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

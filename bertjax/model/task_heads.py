@@ -1,18 +1,23 @@
 """The encoder with a task's head on top."""
 
+import functools
+from collections.abc import Callable, Sequence
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from bertjax.model import dropout
-from bertjax.model.config import Execution, ModelConfig
+from bertjax.model.config import ONE_LAYER, POOLINGS, SEVERAL_LAYERS, Execution, Head, HeadOptions, ModelConfig
 from bertjax.model.encoder import Encoder
-from bertjax.model.head_config import ONE_LAYER, SEVERAL_LAYERS, Head, Output
 from bertjax.model.heads import Transform, pool
 from bertjax.model.layers import Batch, dense, gather, random_normal
 
 # [rows, examples]: where each of a row's packed examples begins and ends.
 POSITIONS = ("first_positions", "last_positions")
+
+# Runs the encoder. Given indices [rows, n] it returns the vectors of those tokens, and given None those of all.
+Encode = Callable[[jax.Array | None], jax.Array]
 
 
 def membership(batch: Batch) -> jax.Array:
@@ -20,6 +25,34 @@ def membership(batch: Batch) -> jax.Array:
     firsts, lasts = (jnp.asarray(batch[name])[..., None] for name in POSITIONS)
     places = jnp.arange(batch["input_ids"].shape[1])
     return (firsts <= places) & (places <= lasts)
+
+
+def pool_tokens(encode: Encode, batch: Batch, poolings: Sequence[str], skipped: int = 0) -> jax.Array:
+    """Returns one vector for each example, [rows, examples, width]. Training and serving both pool here.
+
+    `poolings` have sentence-transformers' names, and several are put end to end. The first `skipped` tokens of each
+    example are left out.
+    """
+    firsts, lasts = (jnp.asarray(batch[name]) for name in POSITIONS)
+    if skipped:
+        firsts = jnp.minimum(firsts + skipped, lasts)
+    one_token = {"cls": firsts, "lasttoken": lasts}
+    if len(poolings) == 1 and poolings[0] in one_token:  # The last layer then computes only those tokens.
+        return encode(one_token[poolings[0]])
+
+    hidden = encode(None)
+    inside = membership({**batch, "first_positions": firsts})
+
+    def pooled(name: str) -> jax.Array:
+        if name in one_token:
+            return gather(hidden, one_token[name])
+        if name == "max":
+            return jnp.where(inside[..., None], hidden[:, None], -jnp.inf).max(axis=2)
+        weights = inside * (batch["position_ids"][:, None] + 1) if name == "weightedmean" else inside
+        total = weights.sum(-1, keepdims=True)
+        return (weights / (jnp.sqrt(total) if name == "mean_sqrt_len_tokens" else total)) @ hidden
+
+    return jnp.concatenate([pooled(name) for name in poolings], axis=-1)
 
 
 class LSTM(nn.Module):
@@ -54,15 +87,15 @@ class LSTM(nn.Module):
 
 class BiLSTM(nn.Module):
     config: ModelConfig
-    head: Head
+    options: HeadOptions
     dtype: str
 
     @nn.compact
     def __call__(self, hidden: jax.Array, example_ids: jax.Array, keys: jax.Array | None) -> jax.Array:
-        for layer in range(self.head.bilstm_layers):
-            inputs = dropout.apply(hidden, self.head.dropout, dropout.site(keys, layer))
+        for layer in range(self.options.bilstm_layers):
+            inputs = dropout.apply(hidden, self.options.dropout, dropout.site(keys, layer))
             directions = [
-                LSTM(self.config, self.head.bilstm_size // 2, self.dtype, name == "backward", name=f"{name}_{layer}")
+                LSTM(self.config, self.options.bilstm_size // 2, self.dtype, name == "backward", name=f"{name}_{layer}")
                 for name in ("forward", "backward")
             ]
             hidden = jnp.concatenate([direction(inputs, example_ids) for direction in directions], axis=-1)
@@ -79,62 +112,51 @@ class LayerSum(nn.Module):
 
 
 class TaskNetwork(nn.Module):
-    """Float32 logits: [rows, examples, outputs] if the head pools, else [rows, length, outputs]."""
+    """Float32 logits: [rows, examples, ...] if the head pools, else [rows, length, ...]."""
 
     config: ModelConfig
-    output: Output
     head: Head
+    options: HeadOptions
     execution: Execution = Execution()
-
-    @property
-    def pools(self) -> bool:
-        return self.output.pools
-
-    @property
-    def output_name(self) -> str:
-        return self.output.name
 
     @nn.compact
     def __call__(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
-        config, head, execution = self.config, self.head, self.execution
+        config, head, options = self.config, self.head, self.options
         hidden = self._vectors(batch, keys)
-        if self.output.size is None:
+        if not head.has_weights:
             return hidden.astype(jnp.float32)
-
-        if head.features == "last" and not head.bilstm_layers:
-            if config.pre_norm:
-                hidden = Transform(config, execution, name="transform")(hidden)
-            elif self.pools:
-                hidden = pool(config, execution, hidden)
-        if self.output.has_dropout:
-            hidden = dropout.apply(hidden, head.dropout, dropout.site(keys, config.num_hidden_layers + 1))
-        return dense(config, self.output.size, "float32", self.output.name, use_bias=True)(hidden)
+        if head.layer is None and options.features == "last" and not options.bilstm_layers:
+            if config.pre_norm:  # As ModernBERT's classes in transformers have it.
+                hidden = Transform(config, self.execution, name="transform")(hidden)
+            elif head.pools:
+                hidden = pool(config, self.execution, hidden)
+        if head.has_dropout:
+            hidden = dropout.apply(hidden, options.dropout, dropout.site(keys, config.num_hidden_layers + 1))
+        if head.size is None:
+            return head.layer.copy(name=head.name)(hidden.astype(jnp.float32))
+        return dense(config, head.size, "float32", head.name, use_bias=True)(hidden)
 
     def _vectors(self, batch: Batch, keys: jax.Array | None) -> jax.Array:
-        """One for each example if the head pools, else one for each token."""
-        head = self.head
-        firsts, lasts = (jnp.asarray(batch[name]) for name in POSITIONS)
-        encoder_keys = None if head.freeze_encoder else keys
-        reads_one_token = self.pools and head.pooling != "mean"
-        if reads_one_token and not head.bilstm_layers:  # The encoder's last layer then computes only those tokens.
-            return self._features(batch, encoder_keys, lasts if head.pooling == "last" else firsts)
+        """Returns a vector for each example if the head pools, and otherwise one for each token."""
+        options = self.options
+        poolings = [POOLINGS[options.pooling]]
+        encode = functools.partial(self._features, batch, None if options.freeze_encoder else keys)
+        if not options.bilstm_layers:
+            return pool_tokens(encode, batch, poolings) if self.head.pools else encode(None)
 
-        hidden = self._features(batch, encoder_keys, None)
-        if head.bilstm_layers:
-            bilstm_keys = dropout.site(keys, self.config.num_hidden_layers + 2)
-            bilstm = BiLSTM(self.config, head, self.execution.dtype, name="bilstm")
-            hidden = bilstm(hidden, batch["example_ids"], bilstm_keys)
-        if reads_one_token:  # Each direction is read where it has seen the whole example.
-            forward, backward = jnp.split(hidden, 2, axis=-1)
-            return jnp.concatenate([gather(forward, lasts), gather(backward, firsts)], axis=-1)
-        if self.pools:
-            inside = membership(batch)
-            return (inside / inside.sum(-1, keepdims=True)) @ hidden
-        return hidden
+        bilstm = BiLSTM(self.config, options, self.execution.dtype, name="bilstm")
+        hidden = bilstm(encode(None), batch["example_ids"], dropout.site(keys, self.config.num_hidden_layers + 2))
+        if not self.head.pools:
+            return hidden
+        if options.pooling == "mean":
+            return pool_tokens(lambda _: hidden, batch, poolings)
+        forward, backward = jnp.split(hidden, 2, axis=-1)  # Each direction is read where it has seen the whole example.
+        firsts, lasts = (jnp.asarray(batch[name]) for name in POSITIONS)
+        return jnp.concatenate([gather(forward, lasts), gather(backward, firsts)], axis=-1)
 
     def _features(self, batch: Batch, keys: jax.Array | None, positions: jax.Array | None) -> jax.Array:
         encoder = Encoder(self.config, self.execution, name="encoder")
-        features = self.head.features
+        features = self.options.features
         if features == "last":
             return encoder(batch, keys, positions)
         layers = encoder.all_layers(batch, keys)

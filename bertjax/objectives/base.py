@@ -3,20 +3,45 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import json
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from bertjax.data.sampling.recipe import RowRecipe
-from bertjax.interop.bundle import Bundle
+from bertjax.interop.bundle import Bundle, History
 from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.parameters import Params
-from bertjax.objectives.companion import Companion
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.training.loss import Loss
-from bertjax.training.passes import Pass
+from bertjax.training.step_cost import Pass
 
 MODEL = "model"  # The workdir's folder for the finished model.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Companion:
+    """A model other than `init` that an objective's key names, such as a teacher. Its weights load on first use."""
+
+    name: str  # The MODEL, as the config gives it.
+    config: ModelConfig
+    load: Callable[[], Params]
+    family: str | None = None
+    history: History = History()
+
+    @functools.cached_property
+    def params(self) -> Params:
+        """NumPy, with the padded vocabulary."""
+        return parameters.resize_vocabulary(self.load(), self.config.padded_vocab_size)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of its weights and its network. Fields at their defaults are left out, so a new field changes nothing."""
+        defaults = dataclasses.asdict(ModelConfig())
+        own = {name: value for name, value in dataclasses.asdict(self.config).items() if value != defaults[name]}
+        network = zlib.crc32(json.dumps(own, sort_keys=True).encode())
+        return f"{parameters.checksum(self.params)}-{network:08x}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +53,7 @@ class Objective(abc.ABC):
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # The values of `keys`.
     companions: Mapping[str, Companion] = dataclasses.field(default_factory=dict)  # By the keys that name them.
 
+    name: ClassVar[str]  # Its value of the config key `objective`.
     keys: ClassVar[tuple[str, ...]] = ()  # The top-level config keys that not every objective reads.
     folders: ClassVar[tuple[str, ...]] = (MODEL,)  # Those that `export` fills.
 

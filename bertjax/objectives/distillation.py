@@ -19,8 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bertjax.data.sampling.held_out import EVAL_LENGTH
-from bertjax.data.sampling.recipe import RowRecipe
+from bertjax.data.sampling.recipe import EVAL_LENGTH, RowRecipe
 from bertjax.errors import UserError
 from bertjax.model import heads, parameters, readings
 from bertjax.model.config import Execution, ModelConfig
@@ -28,10 +27,9 @@ from bertjax.model.encoder import Encoder
 from bertjax.model.layers import Batch, gather
 from bertjax.model.parameters import Params
 from bertjax.model.pattern import MASKED_SCORE
-from bertjax.objectives.base import Objective
-from bertjax.objectives.companion import Companion
+from bertjax.objectives.base import Companion, Objective
 from bertjax.training.loss import Loss, RowKeys, Sum, Sums, vocabulary_cross_entropy
-from bertjax.training.passes import Pass
+from bertjax.training.step_cost import Pass
 
 TEACHER = "teacher"  # The config key, and the part of the constants.
 
@@ -61,6 +59,7 @@ class Options:
 
 
 class Distillation(Objective):
+    name = "distill"
     keys = (TEACHER, "distill", "z_loss")
 
     @classmethod

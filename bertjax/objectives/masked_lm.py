@@ -21,6 +21,7 @@ from bertjax.training.loss import Loss, RowKeys, Sums, cross_entropy, vocabulary
 
 
 class MaskedLM(Objective):
+    name = "masked_lm"
     keys: ClassVar[tuple[str, ...]] = ("z_loss",)
 
     def check(self) -> None:

@@ -2,7 +2,7 @@
 
 A batch is masked as for BERT. The generator, a masked LM, fills each masked position with a sample from its own
 prediction. The model, which is the discriminator, then judges every token. Both learn at once, and no gradient passes
-through a sample. `model/generator.py` says how they share their embeddings.
+through a sample. `model/parameters.py` says how they share their embeddings.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ import optax
 from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle
-from bertjax.model import dropout, generator, parameters, readings
+from bertjax.model import dropout, parameters, readings
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.heads import PreTraining, TokenDetection
 from bertjax.model.layers import Batch
@@ -27,7 +27,7 @@ from bertjax.model.parameters import Params
 from bertjax.objectives.base import MODEL, Objective
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.training.loss import Loss, RowKeys, Sum, Sums, vocabulary_cross_entropy
-from bertjax.training.passes import Pass
+from bertjax.training.step_cost import Pass
 
 GENERATOR = "generator"  # The workdir's folder for the finished generator.
 
@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 
 class ReplacedTokens(Objective):
+    name = "replaced_tokens"
     keys = ("generator", "discriminator_weight", "z_loss")
     folders = (MODEL, GENERATOR)
 
@@ -59,8 +60,8 @@ class ReplacedTokens(Objective):
     def check(self) -> None:
         if self.model.causal or self.generator.causal:
             raise UserError("objective=replaced_tokens needs networks that read both ways. Set model.causal=False.")
-        if self.sharing not in generator.SHARED:
-            raise UserError(f"generator.sharing={self.sharing!r} is not one of {', '.join(generator.SHARED)}.")
+        if self.sharing not in parameters.SHARED:
+            raise UserError(f"generator.sharing={self.sharing!r} is not one of {', '.join(parameters.SHARED)}.")
         if not self.options["discriminator_weight"]:
             raise UserError("With discriminator_weight=0 the model would learn nothing. ELECTRA's weight is 50.")
         if _INIT in self.companions:
@@ -93,7 +94,7 @@ class ReplacedTokens(Objective):
 
     def shapes(self) -> Params:
         model = self._model_shapes()
-        return self._joined(model, self._generator_shapes(), deltas=generator.shared_embeddings(model, self.sharing))
+        return self._joined(model, self._generator_shapes(), deltas=parameters.shared_embeddings(model, self.sharing))
 
     def loss(self, execution: Execution) -> Loss:
         return make_loss(self.model, self.generator, execution, self.options["discriminator_weight"], self.z_loss)
@@ -101,8 +102,8 @@ class ReplacedTokens(Objective):
     def initial_params(self, given: Params | None, seed: int) -> Params:
         model = parameters.start_from(given, self._model_shapes(), self.model, seed)
         whole_generator = self._initial_generator(seed)
-        ours = generator.shared_embeddings(model, self.sharing)
-        theirs = generator.shared_embeddings(whole_generator, self.sharing)
+        ours = parameters.shared_embeddings(model, self.sharing)
+        theirs = parameters.shared_embeddings(whole_generator, self.sharing)
 
         # A network that starts from random weights takes the other's embeddings.
         if _INIT not in self.companions:
@@ -115,15 +116,15 @@ class ReplacedTokens(Objective):
             log.warning("%s has other embeddings than init. They are tied, so both networks start from init's.", _INIT)
             theirs = ours
 
-        with_shared = generator.with_embeddings(model, model["encoder"]["embeddings"] | theirs)
+        with_shared = parameters.with_embeddings(model, model["encoder"]["embeddings"] | theirs)
         return self._joined(with_shared, whole_generator, deltas=jax.tree.map(np.subtract, ours, theirs))
 
     def export(self, params: Params, tokenizer: Tokenizer) -> dict[str, Bundle]:
         unpadded = parameters.resize_vocabulary(params, self.model.vocab_size)
         family = self.companions[_INIT].family if _INIT in self.companions else None
         return {
-            MODEL: Bundle(self.model, tokenizer, generator.discriminator_params(unpadded)),
-            GENERATOR: Bundle(self.generator, tokenizer, generator.generator_params(unpadded), family=family),
+            MODEL: Bundle(self.model, tokenizer, parameters.discriminator_params(unpadded)),
+            GENERATOR: Bundle(self.generator, tokenizer, parameters.generator_params(unpadded), family=family),
         }
 
     def _model_shapes(self) -> Params:
@@ -141,7 +142,7 @@ class ReplacedTokens(Objective):
 
     def _joined(self, model: Params, whole_generator: Params, deltas: Params) -> Params:
         """The two networks as one tree, with the embeddings of `model`. Tied embeddings have no use for `deltas`."""
-        params = model | {GENERATOR: generator.without_shared_embeddings(whole_generator, self.sharing)}
+        params = model | {GENERATOR: parameters.without_shared_embeddings(whole_generator, self.sharing)}
         if self.sharing == "disentangled":
             params["delta"] = {"embeddings": deltas}
         return params
@@ -204,14 +205,14 @@ def make_loss(
 
     def sums(params: Params, batch: Batch, keys: RowKeys) -> Sums:
         generator_keys = dropout.site(keys.dropout, _GENERATOR_SITE)
-        predicted, of_generator = readings.apply(masked_lm, generator.generator_params(params), batch, generator_keys)
+        predicted, of_generator = readings.apply(masked_lm, parameters.generator_params(params), batch, generator_keys)
         samples = sample(predicted["masked_lm"], batch["masked_positions"], keys.sampling)
 
         original = _with_masked_filled(batch, batch["masked_ids"])
         corrupted = _with_masked_filled(batch, samples)
         is_replaced = corrupted != original  # A sample that hits the original piece counts as original.
 
-        model_params = generator.discriminator_params(params, detach=jax.lax.stop_gradient)
+        model_params = parameters.discriminator_params(params, detach=jax.lax.stop_gradient)
         logits, of_model = readings.apply(detection, model_params, {**batch, "input_ids": corrupted}, keys.dropout)
         found = vocabulary_cross_entropy(
             predicted["masked_lm"], batch["masked_ids"], batch["masked_weights"], "masked_lm_"

@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.planning.machines import Machines
-from bertjax.pretraining.recipe import Phase, Recipe
-from bertjax.pretraining.settings import Settings
-from bertjax.training import attention_choice, memory, sharding
-from bertjax.training.passes import Pass
+from bertjax.pretraining.recipe import Phase, Recipe, Settings
+from bertjax.training import autotune, sharding, step_cost
 from bertjax.training.settings import RunSettings
+from bertjax.training.step_cost import Pass
 
 _UPDATE_BYTES = 7 * 4  # An update reads a gradient, and reads and writes a weight and two moments, all in float32.
 _TOO_MUCH_TRAFFIC = 0.5  # Of the time that a step's arithmetic takes.
@@ -93,7 +92,7 @@ def estimate(
     accumulation = phase.accumulation(run.accumulation, execution, mesh, machines.device.memory)
     networks = [one.model for one in phase.objective.passes]
     execution = execution.with_attention(
-        {network: attention_choice.foreseen(run.attention, network, machines.platform) for network in networks}
+        {network: autotune.expected_attention(run.attention, network, machines.platform) for network in networks}
     )
     flops = phase.step_flops()
     return Cost(
@@ -108,7 +107,7 @@ def estimate(
 
 def _traffic(one: Pass, execution: Execution, machines: Machines, mesh: Mapping[str, int], accumulation: int) -> float:
     """Seconds."""
-    weights = memory.parameter_counts(one.model, {**mesh, "fsdp": 1}, stored=False).working_bytes(execution)
+    weights = step_cost.parameter_counts(one.model, {**mesh, "fsdp": 1}, stored=False).working_bytes(execution)
     directions = 2 if one.backward else 1
     gradient_sums = accumulation if one.backward else 0
     # Weights are gathered once, or under fsdp for each direction of each micro-batch.
@@ -119,5 +118,5 @@ def _traffic(one: Pass, execution: Execution, machines: Machines, mesh: Mapping[
     # Each direction reads the weights, and the backward one writes their gradients.
     in_memory = (directions * accumulation + gradient_sums) * weights
     if one.backward:
-        in_memory += _UPDATE_BYTES * memory.parameter_counts(one.model, mesh, stored=True).total
+        in_memory += _UPDATE_BYTES * step_cost.parameter_counts(one.model, mesh, stored=True).total
     return between_chips / machines.interconnect + in_memory / machines.device.bandwidth

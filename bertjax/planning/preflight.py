@@ -13,14 +13,12 @@ from bertjax.interop import families
 from bertjax.model.config import Execution
 from bertjax.planning import compiling, costs, spending
 from bertjax.planning.costs import Plan
-from bertjax.planning.machines import Machines
-from bertjax.planning.slices import Slice
+from bertjax.planning.machines import Machines, Slice
 from bertjax.planning.spending import Corpus
-from bertjax.pretraining import inputs, pipelines, recipe, suitability
-from bertjax.pretraining.recipe import Phase
-from bertjax.pretraining.settings import Settings
+from bertjax.pretraining import batches, inputs, recipe, suitability
+from bertjax.pretraining.recipe import Phase, Settings
 from bertjax.system import files
-from bertjax.training import memory, sharding
+from bertjax.training import sharding, step_cost
 
 _GIB = 2**30
 
@@ -28,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class PlanRequest:
     """The flags of `plan`."""
 
     machines: Machines
@@ -66,7 +64,7 @@ def paths(settings: Settings) -> dict[str, list[str]]:
     return {"data.corpus": sources.names(settings.data.corpus)} | listed
 
 
-def plan(settings: Settings, request: Request, say: Callable[[str], None]) -> dict[str, Any]:
+def plan(settings: Settings, request: PlanRequest, say: Callable[[str], None]) -> dict[str, Any]:
     """Says the plan line by line, and returns its main figures. A run that cannot work ends in a `UserError`."""
     machines = request.machines
     settings, model = inputs.resolve_without_fetching(settings)
@@ -193,7 +191,7 @@ def _does_not_fit(found: Plan, phase: Phase, accumulation: int) -> UserError:
     row_by_row = phase.batch_size // sharding.replicas(mesh)
 
     def fits(execution: Execution, mesh: dict[str, int], accumulation: int) -> bool:
-        return phase.step_bytes(execution, mesh, accumulation) <= memory.HEADROOM * device_bytes
+        return phase.step_bytes(execution, mesh, accumulation) <= step_cost.HEADROOM * device_bytes
 
     ways = []
     if automatic > accumulation and fits(execution, mesh, automatic):
@@ -209,7 +207,7 @@ def _does_not_fit(found: Plan, phase: Phase, accumulation: int) -> UserError:
 
 
 def _stored_corpus(settings: Settings, workdir: str) -> Corpus | None:
-    file = files.path(settings.data.store or f"{workdir}/store") / pipelines.REPORT
+    file = files.path(settings.data.store or f"{workdir}/store") / batches.REPORT
     if files.is_remote(file) or not file.exists():
         return None
     report = files.read_json(file)

@@ -1,13 +1,24 @@
-"""What `plan` says about money and the corpus: a run's cost and epochs, and the run that it suggests instead."""
+"""What `plan` says about money and the corpus: a run's cost and epochs, and the run that it suggests instead.
+
+The suggested run is the largest that makes sense for a budget and a corpus. It rests on two rules of thumb, not on
+measurements.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from bertjax.planning import sizing
+from bertjax.errors import UserError
+from bertjax.model.config import ModelConfig
 from bertjax.planning.costs import Plan
-from bertjax.planning.sizing import FEWEST_TOKENS_PER_PARAMETER, MOST_EPOCHS, Option
+from bertjax.pretraining import recipe
+
+MOST_EPOCHS = 40  # What BERT's paper reports.
+FEWEST_TOKENS_PER_PARAMETER = 100  # The paper's recipe gives BERT-Large 127.
+_HEAD_SIZE = 64
+_SIGNIFICANT_DIGITS = 3  # Of a suggested number of steps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +30,29 @@ class Corpus:
     @classmethod
     def stated(cls, tokens: float) -> "Corpus":
         return cls(tokens, epoch_tokens=tokens, is_measured=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """One size of model, trained for as long as the limits allow."""
+
+    name: str
+    plan: Plan
+    limited_by: str  # "budget" or "corpus".
+    changes: dict[str, int]  # The config keys that give it.
+
+    @property
+    def tokens_per_parameter(self) -> float:
+        return self.plan.recipe.token_slots() / self.plan.parameters
+
+    @property
+    def is_well_trained(self) -> bool:
+        return self.tokens_per_parameter >= FEWEST_TOKENS_PER_PARAMETER
+
+
+class Survey(NamedTuple):
+    options: list[Option]  # Smallest first.
+    left_out: dict[str, str]  # Why each other size is none.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,17 +93,17 @@ class Bill:
         """For `--json`."""
         figures: dict[str, Any] = {"estimate": self._figures_of(self.plan)}
         if self.suggests and self._survey.options:
-            best = sizing.best(self._survey.options)
+            best = best_option(self._survey.options)
             figures["suggestion"] = self._figures_of(best.plan) | {"config": best.changes}
         return figures
 
     @functools.cached_property
-    def _survey(self) -> sizing.Survey:
-        limits = sizing.Limits(
+    def _survey(self) -> Survey:
+        limits = Limits(
             chip_hours=self.budget / self.price if self.budget and self.price else None,
             epoch_tokens=self.corpus.epoch_tokens if self.corpus else None,
         )
-        return sizing.survey(self.plan, limits)
+        return survey_sizes(self.plan, limits)
 
     def _cost(self, plan: Plan) -> float | None:
         return plan.chip_hours * self.price if self.price else None
@@ -100,7 +134,7 @@ class Bill:
         yield "\nThe longest run of each size, estimated:"
         yield from _aligned([self._cells(option) for option in self._survey.options])
         yield from (f"  {name} is left out. {reason}" for name, reason in self._survey.left_out.items())
-        best = sizing.best(self._survey.options)
+        best = best_option(self._survey.options)
         yield f"\nThe largest sensible run: {best.name}, for {best.plan.settings.steps:,} steps. Add to the command:"
         yield "  " + " ".join(f"--config.{key}={value}" for key, value in best.changes.items())
         if not best.is_well_trained and self.plan.is_from_scratch:
@@ -126,8 +160,111 @@ class Bill:
         return cells | {"Limit": option.limited_by}
 
 
+class Size(NamedTuple):
+    layers: int
+    width: int
+
+
+# The sizes at which BERT was released.
+SIZES = {
+    "Tiny": Size(2, 128),
+    "Mini": Size(4, 256),
+    "Small": Size(4, 512),
+    "Medium": Size(8, 512),
+    "Base": Size(12, 768),
+    "Large": Size(24, 1024),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    chip_hours: float | None  # What the budget buys.
+    epoch_tokens: float | None  # How many tokens of the batches make one pass over the corpus.
+
+
+def survey_sizes(plan: Plan, limits: Limits) -> Survey:
+    """Tries the config's own model, and each usual size."""
+    own = plan.model
+    sizes: dict[str, Size | None] = {"as configured": None}
+    if plan.is_from_scratch and not plan.settings.bert_config:
+        sizes |= {name: size for name, size in SIZES.items() if size != Size(own.num_hidden_layers, own.hidden_size)}
+    options, left_out = [], {}
+    for name, size in sizes.items():
+        try:
+            option = _longest(name, plan, _resized(own, size) if size else own, limits)
+        except UserError as error:  # The mesh or the objective rules this size out.
+            left_out[name] = str(error)
+            continue
+        if option is None:
+            left_out[name] = "The budget or the corpus does not reach one step of each phase."
+        elif not option.plan.fits:
+            left_out[name] = "It does not fit in memory."
+        else:
+            options.append(option)
+    return Survey(sorted(options, key=lambda option: option.plan.parameters), left_out)
+
+
+def best_option(found: Sequence[Option]) -> Option:
+    """The largest that is well trained or, if none is, the one that comes nearest."""
+    if well_trained := [option for option in found if option.is_well_trained]:
+        return max(well_trained, key=lambda option: option.plan.parameters)
+    return max(found, key=lambda option: option.tokens_per_parameter)
+
+
 def _aligned(rows: list[dict[str, str]]) -> Iterator[str]:
     titles = {title: title for title in rows[0]}
     widths = {title: max(len(row[title]) for row in (titles, *rows)) for title in titles}
     for row in (titles, *rows):
         yield "  " + "  ".join(cell.rjust(widths[title]) for title, cell in row.items())
+
+
+def _resized(model: ModelConfig, size: Size) -> ModelConfig:
+    """The feed-forward layer keeps its ratio to the width, which differs between architectures."""
+    return dataclasses.replace(
+        model,
+        num_hidden_layers=size.layers,
+        hidden_size=size.width,
+        num_attention_heads=size.width // _HEAD_SIZE,
+        intermediate_size=model.intermediate_size * size.width // model.hidden_size,
+    )
+
+
+def _longest(name: str, plan: Plan, model: ModelConfig, limits: Limits) -> Option | None:
+    """None if the limits leave less than a step for each phase."""
+
+    def with_steps(steps: int) -> Plan:
+        settings = dataclasses.replace(plan.settings, steps=steps)
+        return Plan.make(settings, model, recipe.build(settings, model), plan.machines, plan.mfu)
+
+    def times_allowed(run: Plan) -> dict[str, float]:
+        """How many times over each limit would allow this run."""
+        times = {}
+        if limits.chip_hours is not None:
+            times["budget"] = limits.chip_hours / run.chip_hours
+        if limits.epoch_tokens is not None:
+            times["corpus"] = MOST_EPOCHS * limits.epoch_tokens / run.recipe.token_slots()
+        return times
+
+    # Phases get whole steps, so cost is in proportion to steps only in a long run, and the first guess may be too high.
+    steps = 1_000_000
+    run = with_steps(steps)
+    while True:
+        times = times_allowed(run)
+        limited_by = min(times, key=times.__getitem__)
+        steps = _rounded_down(steps * times[limited_by])
+        if steps < len(plan.recipe.phases):
+            return None
+        run = with_steps(steps)
+        if min(times_allowed(run).values()) >= 1:
+            return Option(name, run, limited_by, _changes(plan.model, model) | {"steps": steps})
+
+
+def _changes(before: ModelConfig, after: ModelConfig) -> dict[str, int]:
+    old = dataclasses.asdict(before)
+    return {f"model.{key}": value for key, value in dataclasses.asdict(after).items() if value != old[key]}
+
+
+def _rounded_down(steps: float) -> int:
+    whole = math.floor(steps)
+    unit = 10 ** max(len(str(whole)) - _SIGNIFICANT_DIGITS, 0)
+    return whole // unit * unit

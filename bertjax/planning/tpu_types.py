@@ -17,7 +17,7 @@ class UnknownType(ValueError):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Family:
+class Generation:
     kind: str  # JAX's device_kind.
     compiler_name: str
     units_per_chip: int  # What the number in a slice's name counts.
@@ -37,7 +37,7 @@ _BASE_RUNTIME = "tpu-ubuntu2204-base"
 _UBUNTU_22_IMAGE = "ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
 
 FAMILIES = {
-    "v2": Family(
+    "v2": Generation(
         kind="TPU v2",
         compiler_name="v2",
         units_per_chip=2,
@@ -46,7 +46,7 @@ FAMILIES = {
         topologies="2x2 4x4 8x8 8x16 16x16",
         runtime=_BASE_RUNTIME,
     ),
-    "v3": Family(
+    "v3": Generation(
         kind="TPU v3",
         compiler_name="v3",
         units_per_chip=2,
@@ -55,7 +55,7 @@ FAMILIES = {
         topologies="2x2 4x4 4x8 8x8 8x16 16x16 16x32 32x32",
         runtime=_BASE_RUNTIME,
     ),
-    "v4": Family(
+    "v4": Generation(
         kind="TPU v4",
         compiler_name="v4",
         units_per_chip=2,
@@ -65,7 +65,7 @@ FAMILIES = {
         most_cubes=64,
         runtime=_BASE_RUNTIME,
     ),
-    "v5litepod": Family(
+    "v5litepod": Generation(
         kind="TPU v5e",
         compiler_name="v5e",
         units_per_chip=1,
@@ -75,7 +75,7 @@ FAMILIES = {
         most_chips_on_one_host=8,
         runtime="v2-alpha-tpuv5-lite",
     ),
-    "v5p": Family(
+    "v5p": Generation(
         kind="TPU v5p",
         compiler_name="v5",
         units_per_chip=2,
@@ -87,7 +87,7 @@ FAMILIES = {
         machine="ct5p-hightpu",
         image=_UBUNTU_22_IMAGE,
     ),
-    "v6e": Family(
+    "v6e": Generation(
         kind="TPU v6e",
         compiler_name="v6e",
         units_per_chip=1,
@@ -99,7 +99,7 @@ FAMILIES = {
         machine="ct6e-standard",
         image=_UBUNTU_22_IMAGE,
     ),
-    "tpu7x": Family(
+    "tpu7x": Generation(
         kind="TPU7x",
         compiler_name="tpu7x",
         units_per_chip=2,
@@ -116,7 +116,7 @@ FAMILIES = {
 @dataclasses.dataclass(frozen=True)
 class TpuType:
     name: str  # As gcloud spells it.
-    family: Family
+    family: Generation
     topology: tuple[int, ...]
 
     @property

@@ -21,8 +21,8 @@ from bertjax.errors import UserError
 from bertjax.model.parameters import Params
 from bertjax.pretraining.recipe import Recipe
 from bertjax.system import files, hosts
-from bertjax.training import checkpoints, metrics, phases, state, step_names
-from bertjax.training.stored_keys import FREE_KEYS
+from bertjax.training import checkpoints, metrics, state, stored
+from bertjax.training.stored import FREE_KEYS
 from bertjax.training.workdir import Fingerprints, Workdir, differences
 
 BRANCH_STEP = "branch_step"  # In a branch's config.json: the step that it took from its parent.
@@ -50,12 +50,12 @@ class Parent:
 
     @property
     def _stops(self) -> list[int]:
-        return phases.stored_stops(self.config)
+        return stored.stored_stops(self.config)
 
     @property
     def _phase(self) -> int:
         """The index of the phase that `step` is in."""
-        return phases.index_of(self.step, self._stops)
+        return stored.phase_index(self.step, self._stops)
 
     def check(self, config: Mapping[str, Any], fingerprints: Fingerprints) -> None:
         """Refuses a branch that differs from its parent in more than how it goes on, naming what differs."""
@@ -78,7 +78,7 @@ class Parent:
                 f"steps={wanted[-1]} counts the {self.step} steps that {self.name} has done, so it must be at least "
                 f"{fewest_steps}. To go back further, name an earlier step with resume_from=WORKDIR@STEP."
             )
-        stops = phases.stops_after(self.step, self._stops, wanted)
+        stops = stored.stops_after(self.step, self._stops, wanted)
         if stops != wanted:
             log.info("The steps that are done keep their phases, so these end at %s, not at %s.", stops, wanted)
         return stops
@@ -131,7 +131,7 @@ def find_parent(resume_from: str, workdir: Workdir) -> Parent | None:
     """None for a run that has no parent, or no longer needs it. All hosts must call it."""
     if not resume_from:
         return None
-    path, named_step = step_names.parse(resume_from)
+    path, named_step = stored.parse_step_name(resume_from)
     parent = Workdir(files.absolute(path))
     is_own_workdir = parent.path == files.absolute(workdir.path)
     own_config = hosts.first(workdir.stored_config) or {}

@@ -15,9 +15,9 @@ from bertjax.errors import UserError
 from bertjax.interop import hub
 from bertjax.interop.bundle import Bundle
 from bertjax.objectives.replaced_tokens import GENERATOR
-from bertjax.pretraining.settings import Settings
+from bertjax.pretraining.recipe import Settings
 from bertjax.system import files
-from bertjax.training import step_names
+from bertjax.training import stored
 
 DISCRIMINATOR_FAMILIES = ("electra", "deberta-v2")  # A model of these without a masked-LM head is a discriminator.
 
@@ -49,7 +49,9 @@ _LONG_RUN = 10_000  # Steps. A run that would take more makes fewer epochs, but 
 log = logging.getLogger(__name__)
 
 
-def suited_to(settings: Settings, start: Bundle, key: str = "init", parts: Collection[str] | None = None) -> Settings:
+def with_recipe_of(
+    settings: Settings, start: Bundle, key: str = "init", parts: Collection[str] | None = None
+) -> Settings:
     """Returns the settings with the objective, examples, masks and optimizer that `start` was trained with.
 
     `key` is the one that names `start`. `parts` are the top-level names of its parameters, if those are known.
@@ -151,7 +153,7 @@ def _objective_keys(settings: Settings, start: Bundle, parts: Collection[str]) -
 
 def _generator_of(model: str) -> str:
     """Returns the generator in a discriminator's workdir, or the one that is named like it, as ELECTRA's are."""
-    path, step = step_names.parse(model)
+    path, step = stored.parse_step_name(model)
     namesake = model.rstrip("/").removesuffix("discriminator") + "generator"
     if model.rstrip("/").endswith("discriminator") and not path.exists() and hub.is_name(model):
         return namesake

@@ -8,17 +8,17 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from bertjax.data.corpus import glance, sources
+from bertjax.data.corpus import sources
 from bertjax.errors import Outage, UserError
 from bertjax.interop import hub, huggingface, loader, starting_model
 from bertjax.interop.bundle import Bundle, History
 from bertjax.model import parameters
 from bertjax.model.config import ModelConfig
 from bertjax.model.parameters import Params
-from bertjax.objectives.companion import Companion
+from bertjax.objectives.base import Companion
 from bertjax.objectives.distillation import TEACHER, default_teacher_layer
 from bertjax.pretraining import continuing, suitability
-from bertjax.pretraining.settings import Settings
+from bertjax.pretraining.recipe import Settings
 from bertjax.system import files
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.wordpiece import learner
@@ -88,6 +88,10 @@ class Inputs:
     def holds_records(self) -> bool:
         return not self.settings.data.corpus.startswith("tfds:") and self.sources[0].holds_records()
 
+    def check_corpus(self) -> None:
+        """Refuses a corpus that cannot be opened, before the workdir is made."""
+        _ = self.sources
+
     def continuing(self, model: Bundle) -> Bundle:
         """A model of this run, with what it inherits from `init` besides its weights, such as its family."""
         if self.start is None:
@@ -123,7 +127,7 @@ def open_inputs(settings: Settings, workdir: Workdir, weights: bool) -> Inputs:
             named=lambda: starting_model.load(settings.init, workdir, data.casing, weights),
             kept=lambda: _load_model(settings, workdir.blueprint, weights=False),
         )
-        settings = continuing.suited_to(settings, start, parts=_parts_of(start, settings))
+        settings = continuing.with_recipe_of(settings, start, parts=_parts_of(start, settings))
     named = {key: _load_model(settings, name, weights=False) for key, name in _companion_names(settings).items()}
     settings = _with_companions(settings, named)
     if start:
@@ -169,7 +173,7 @@ def suited_to_corpus(inputs: Inputs, devices: int = 1) -> Inputs:
     are_both_shipped = not settings.chosen_by_user & {"data.corpus", suitability.vocabulary_key(settings)}
     corpus = None
     if inputs.tokenizer and (settings.unset or not are_both_shipped) and not inputs.holds_records():
-        corpus = glance.at(inputs.sources, inputs.tokenizer)
+        corpus = suitability.glance_at(inputs.sources, inputs.tokenizer)
     if corpus:
         suitability.check_vocabulary(settings, corpus)
     if inputs.start:
@@ -185,7 +189,7 @@ def resolve_without_fetching(settings: Settings) -> tuple[Settings, ModelConfig]
     settings = _with_companions(settings, named)
     start = _if_on_this_machine(settings.init, describe)
     if start:
-        settings = continuing.suited_to(settings, start)
+        settings = continuing.with_recipe_of(settings, start)
     elif settings.init:
         log.warning(
             "init=%s is not on this machine, so this plan is for the shape under model.* instead.", settings.init
@@ -257,7 +261,7 @@ def _with_companions(settings: Settings, named: dict[str, Bundle]) -> Settings:
         load = functools.partial(_load_params, settings, names[key])
         companions[key] = Companion(names[key], bundle.config, load, bundle.family, bundle.history)
     if TEACHER in named and not settings.init:
-        settings = continuing.suited_to(settings, named[TEACHER], TEACHER)
+        settings = continuing.with_recipe_of(settings, named[TEACHER], TEACHER)
     if TEACHER in named and settings.objective_options["distill"]["teacher_layer"] is None:
         layer = default_teacher_layer(companions[TEACHER], settings.objective_options["distill"]["method"])
         settings = settings.with_keys({"distill.teacher_layer": layer})

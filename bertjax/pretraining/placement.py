@@ -1,22 +1,34 @@
-"""How a recipe is laid on the devices at hand, and each phase's compiled step there."""
+"""How a recipe is laid on the devices at hand, and each phase's compiled step there.
+
+Where it may pay, scanned and unrolled layers are timed on a shallow model. A scan compiles quickly, but copies all that
+it stores for the backward pass, and needs every layer's weights before it starts. Unrolled layers copy nothing, and
+each one's weights can be gathered while those below it compute.
+"""
 
 import dataclasses
 import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
+from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.parameters import Params
-from bertjax.pretraining import layers_choice
-from bertjax.pretraining.feeds import Feed
+from bertjax.objectives import masked_lm
+from bertjax.pretraining.batches import Feed
 from bertjax.pretraining.recipe import Phase, Recipe
 from bertjax.system import files, hardware, hosts
-from bertjax.training import attention_choice, evaluation, loop, memory, sharding, step
+from bertjax.training import autotune, interruptions, loop, sharding, state, step, step_cost
+from bertjax.training.optimizer import Optimizer
 from bertjax.training.settings import RunSettings
 
 _SECONDS_TO_REPAY_UNROLLING = 2 * 3600  # At the devices' peak rate.
+_CHOICES = ("scanned", "unrolled")
+_TRIAL_LAYERS = 7  # A scan then has two rounds even where three layers make one, and the last layer stays apart.
+_LEAST_GAIN = 1.03  # Below it, the scan's quicker compilation decides.
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +58,7 @@ class Placement:
         """A jitted `step.Step`, with the attention and the layers that suit this hardware. The record keeps both."""
         execution = self.execution.with_attention(self._attention(phase, attention_record))
         if self._might_unroll(phase):
-            scan = layers_choice.scans(phase, execution, self.mesh, self._micro_batch_rows(phase), attention_record)
+            scan = is_scanning_faster(phase, execution, self.mesh, self._micro_batch_rows(phase), attention_record)
             execution = dataclasses.replace(execution, scan=scan)
         loss, accumulation = phase.objective.loss(execution), self.accumulation[phase.number]
         return step.make_step(
@@ -64,8 +76,7 @@ class Placement:
         def evaluate(params: Params) -> dict[str, dict[str, float]]:
             batch_size = self._micro_batch_rows(phase)
             return {
-                split: evaluation.evaluate(plain_loss, params, rows, mesh, batch_size)
-                for split, rows in held_out.items()
+                split: step.evaluate(plain_loss, params, rows, mesh, batch_size) for split, rows in held_out.items()
             }
 
         return loop.Work(train_step, (sharding.put_local_rows(batch, mesh) for batch in local_batches), evaluate)
@@ -88,7 +99,7 @@ class Placement:
         """The choice for each network in the step."""
         requested, rows, length = self.settings.attention, self._micro_batch_rows(phase), phase.rows.length
         return {
-            model: attention_choice.choose(requested, model, self.execution, self.mesh, rows, length, record)
+            model: autotune.choose_attention(requested, model, self.execution, self.mesh, rows, length, record)
             for model in dict.fromkeys(one.model for one in phase.objective.passes)
         }
 
@@ -100,7 +111,62 @@ class Placement:
         needed_bytes = phase.step_bytes(unrolled, self.mesh.shape, self.accumulation[phase.number])
         peak_flops = hosts.first(lambda: hardware.peak_flops(self.mesh, self.execution.dtype))
         least_seconds = phase.steps * phase.step_flops() / peak_flops
-        return needed_bytes <= memory.HEADROOM * self.device_bytes and least_seconds >= _SECONDS_TO_REPAY_UNROLLING
+        return needed_bytes <= step_cost.HEADROOM * self.device_bytes and least_seconds >= _SECONDS_TO_REPAY_UNROLLING
 
     def _micro_batch_rows(self, phase: Phase) -> int:
         return phase.batch_size // self.accumulation[phase.number]
+
+
+def is_scanning_faster(phase: Phase, execution: Execution, mesh: Mesh, rows: int, record: files.Path) -> bool:
+    """The `Execution.scan` for micro-batches of `rows`. All hosts must call it, and get one answer."""
+    device = mesh.local_devices[0]
+    setting = f"layers: {mesh.size} x {device.device_kind}, {execution.dtype}, {rows} rows of {phase.rows.length}"
+    chosen = autotune.recall(record, setting, _CHOICES)
+    if chosen is None:
+        with jax.set_mesh(mesh):
+            runs = {
+                name: _trial(phase, dataclasses.replace(execution, scan=name == "scanned"), mesh, rows)
+                for name in _CHOICES
+            }
+            seconds = autotune.on_slowest_host(autotune.time_runs(runs))
+        chosen = "unrolled" if seconds["scanned"] > _LEAST_GAIN * seconds["unrolled"] else "scanned"
+        times = ", ".join(f"{name} {1e3 * taken:.1f} ms" for name, taken in seconds.items())
+        log.info("Layers: chose %s (%s for a step of a few of them).", chosen, times)
+        autotune.remember(record, setting, chosen)
+    return chosen == "scanned"
+
+
+def synthetic_batch(shapes: Mapping[str, tuple[int, type]], count: int, vocab_size: int) -> dict[str, np.ndarray]:
+    """`count` full rows of one example each. `shapes` gives each array's width and type, as `RowRecipe.shapes` does."""
+    generator = np.random.default_rng(0)
+
+    def values(name: str, width: int) -> np.ndarray:
+        if name in ("input_ids", "masked_ids"):
+            return generator.integers(vocab_size, size=(count, width))
+        if name in ("position_ids", "masked_positions"):
+            return np.tile(np.arange(width), (count, 1))
+        if name == "example_ids" or name.endswith("_weights"):
+            return np.ones((count, width))
+        return np.zeros((count, width))
+
+    return {name: values(name, width).astype(dtype) for name, (width, dtype) in shapes.items()}
+
+
+def _trial(phase: Phase, execution: Execution, mesh: Mesh, rows: int) -> Callable[[], Any]:
+    """A function that queues a masked-LM step on random tokens. It is compiled already."""
+    model = dataclasses.replace(phase.model, num_hidden_layers=min(phase.model.num_hidden_layers, _TRIAL_LAYERS))
+    next_sentence = phase.rows.next_sentence
+    loss = masked_lm.make_loss(model, execution, next_sentence)
+    train_step = step.make_step(loss, Optimizer(), mesh, execution.dtype, by_layer=not execution.scan)
+    current = state.initial(parameters.initialize(parameters.pretraining_shapes(model, next_sentence), model, 0), mesh)
+    local_rows = synthetic_batch(phase.rows.shapes(), len(sharding.local_rows(mesh, rows)), model.vocab_size)
+    batch = sharding.put_local_rows(local_rows, mesh)
+    controls = step.Controls.of(0, 0.0, 0, interruptions.requests_on(mesh)[interruptions.HostRequest.NONE])
+
+    def run() -> Any:
+        nonlocal current
+        current, metrics = train_step(current, batch, controls)
+        return metrics
+
+    jax.block_until_ready(run())
+    return run

@@ -1,20 +1,91 @@
-"""The phases of a run, once its model is known: which steps each has, what it trains, and at what rate."""
+"""A checked pre-training config, and the phases that follow from it once the model is known."""
 
 import dataclasses
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
+from bertjax.data.corpus.layouts import Reading
+from bertjax.data.corpus.sources import Selection
 from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
 from bertjax.model import wiring
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.objectives.base import Objective
-from bertjax.pretraining.settings import Settings
-from bertjax.training import memory, passes, phases, sharding
+from bertjax.objectives.base import Companion, Objective
+from bertjax.text.tokenizer_kind import Casing
+from bertjax.training import sharding, step_cost, stored
 from bertjax.training.optimizer import Schedule
+from bertjax.training.settings import ModelKeys, RunSettings
 
 MIN_LENGTH, MAX_LENGTH = 8, 32767
 _TWO_TEXTS = ("pairs", "order", "segments")  # The values of `data.examples` that use the second token type.
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings:
+    corpus: str
+    reading: Reading
+    selection: Selection
+    weights: tuple[float, ...]
+    store: str  # Empty for the workdir's own.
+
+    vocab: str  # Empty to learn one.
+    user_chose_vocab: bool  # Otherwise it is a shipped config's, and gives way to that of `init`.
+    vocab_size: int
+    tokenizer_kind: str  # Of a vocabulary that is learned.
+    casing: Casing
+
+    held_out: float
+    score_repeats: bool
+    eval_rows: int
+    shuffle: bool
+    parallel: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class PhaseSettings:
+    """With the run's values filled in where the phase has none of its own."""
+
+    share: float
+    batch_size: int
+    peak_rate: float
+    schedule: Schedule
+    rows: RowRecipe
+    rope_theta: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    run: RunSettings
+    data: DataSettings
+
+    init: str
+    bert_config: str
+    resume_from: str
+    model_keys: ModelKeys
+
+    objective: type[Objective]
+    objective_options: Mapping[str, Any]
+
+    steps: int
+    batch_size: int
+    phases: tuple[PhaseSettings, ...]
+    schedule_per_phase: bool
+
+    as_written: Mapping[str, Any]  # All the keys as plain data, for the workdir's config.json.
+    # Checks the config again, with these values of dotted keys.
+    recheck: Callable[[Mapping[str, Any]], "Settings"] = dataclasses.field(compare=False, repr=False)
+    unset: frozenset[str] = frozenset()  # Keys that the config leaves to be worked out. Until then they have stand-ins.
+    keep_best: bool = False
+    has_begun: bool = False  # If so, its values are those that it began with, and none is to be worked out again.
+    wire_heads: bool = False  # False too where the weights come from another model.
+    chosen_by_user: frozenset[str] = frozenset()  # Dotted keys. The other values are a shipped config's.
+    # By key, the models that the objective's keys name. Empty until `open_inputs` has opened them.
+    companions: Mapping[str, Companion] = dataclasses.field(default_factory=dict)
+
+    def with_keys(self, values: Mapping[str, Any]) -> "Settings":
+        """Returns the settings of the same config with these keys set, as if it had been shipped with them."""
+        return dataclasses.replace(self.recheck(values), companions=self.companions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,20 +114,20 @@ class Phase:
         return self.objective.model
 
     @property
-    def batch_shape(self) -> memory.BatchShape:
+    def batch_shape(self) -> step_cost.BatchShape:
         predictions, _ = self.rows.shapes()["masked_ids"]
-        return memory.BatchShape(self.batch_size, self.rows.length, predictions)
+        return step_cost.BatchShape(self.batch_size, self.rows.length, predictions)
 
     def step_flops(self) -> float:
         """With every row full."""
         length = self.rows.length
         predicted_share = self.rows.masking.rate if self.rows.masking else 1.0
-        row = passes.Workload(tokens=length, token_pairs=length**2, predictions=predicted_share * length)
-        return self.batch_size * passes.flops(self.objective.passes, row)
+        row = step_cost.Workload(tokens=length, token_pairs=length**2, predictions=predicted_share * length)
+        return self.batch_size * step_cost.step_flops(self.objective.passes, row)
 
     def step_bytes(self, execution: Execution, mesh: Mapping[str, int], accumulation: int) -> float:
         """An estimate, for one device."""
-        return memory.step_bytes(self.objective.passes, self.batch_shape, execution, mesh, accumulation)
+        return step_cost.step_bytes(self.objective.passes, self.batch_shape, execution, mesh, accumulation)
 
     def accumulation(self, requested: int, execution: Execution, mesh: Mapping[str, int], device_bytes: float) -> int:
         """Checks that the mesh suits it. For a request of 0, returns the fewest micro-batches that should fit."""
@@ -66,7 +137,7 @@ class Phase:
         sharding.check_batch(self.batch_size, mesh, requested or 1, name)
         if requested or self.objective.loss(execution).couples_rows:
             return requested or 1
-        return memory.fewest_micro_batches(self.objective.passes, self.batch_shape, execution, mesh, device_bytes)
+        return step_cost.fewest_micro_batches(self.objective.passes, self.batch_shape, execution, mesh, device_bytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +177,7 @@ def build(settings: Settings, model: ModelConfig, records_length: int | None = N
         raise UserError(f"steps={settings.steps} is fewer than the {len(wanted)} phases; each takes at least one step.")
     if settings.wire_heads:
         wiring.check(model)
-    stops = phases.stops([phase.share for phase in wanted], settings.steps)
+    stops = stored.phase_stops([phase.share for phase in wanted], settings.steps)
     built = []
     for index, phase in enumerate(wanted):
         rows = dataclasses.replace(phase.rows, length=records_length or phase.rows.length)
@@ -136,7 +207,7 @@ def _refuse_unused_keys(objective: Objective, settings: Settings) -> None:
             raise UserError(f"{key} would have no effect: {reason}. Leave that key unset.")
 
 
-def _check_splits(one: passes.Pass, mesh: Mapping[str, int]) -> None:
+def _check_splits(one: step_cost.Pass, mesh: Mapping[str, int]) -> None:
     """The mesh was made to suit the model. A generator or a teacher has sizes of its own."""
     for axis, key in (("model", "num_attention_heads"), ("model", "intermediate_size"), ("fsdp", "hidden_size")):
         size = getattr(one.model, key)

@@ -4,11 +4,11 @@ import collections
 import itertools
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.data.corpus import advice, indexes, shard_format
+from bertjax.data.corpus import indexes, layouts, shards
 from bertjax.data.corpus.layouts import LAYOUTS
 from bertjax.data.corpus.stored_tokens import SourceTokens
 from bertjax.data.sampling.examples import Documents
@@ -31,6 +31,11 @@ _SCRIPT_SAMPLES, _SCRIPT_SAMPLE_TOKENS = 16, 256
 _MOSTLY_UNSPACED = 0.3  # Of the letters.
 _HELD_OUT_SAMPLES = 6
 _SAMPLE_LENGTHS = range(8, 41)
+_BY_BLANK_LINES = {"sentences", "paragraphs", "wrapped"}
+_LONG_DOCUMENT = 100  # Sentences.
+_SHORT_DOCUMENT = 1.2
+_MANY_REPEATED = 0.05
+_FEWEST_REPEATED = 5  # Different sentences of the sketch. One line of boilerplate is no overlap.
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +56,7 @@ def summarize(
     trained_tokens = sum(use.tokens for uses in phases for use in uses)
     sources = []
     remarks = []
-    warnings = advice.about_repeats(parts.sources)
+    warnings = about_repeats(parts.sources)
     if parts.held_out and not len(scored_text.tokens):
         warnings.append(
             "All the held-out text is in the training text too, so the run is not evaluated. Remove the repeats, or "
@@ -64,8 +69,8 @@ def summarize(
         source["epochs"] = sum(use.epochs for use in uses)
         source["truncated"] = uses[0].truncated
         sources.append(source)
-        remarks += advice.about_whole_files(tokens)
-        warnings += advice.about_layout(tokens)
+        remarks += about_whole_files(tokens)
+        warnings += about_layout(tokens)
         warnings += _about_vocabulary(source, tokenizer)
         warnings += _about_epochs(source, len(parts.sources))
         if masks_whole_words:
@@ -138,7 +143,7 @@ def check_pairs(summary: dict[str, Any], parts: Parts, insists: bool) -> None:
     if share is None or share >= _FEW_TRUE_PAIRS:
         return
     without_pairs = "To train on masked words alone, set next_sentence=False and data.examples=documents."
-    way_out = f"{advice.for_more_pairs(parts.sources)} {without_pairs}".lstrip()
+    way_out = f"{for_more_pairs(parts.sources)} {without_pairs}".lstrip()
     if not share:
         raise UserError(f"No true next-sentence pair can be made: no document has two sentences that fit. {way_out}")
     problem = f"Only {share:.0%} of the pairs are true next sentences"
@@ -149,6 +154,60 @@ def check_pairs(summary: dict[str, Any], parts: Parts, insists: bool) -> None:
             f"{way_out} To train on these pairs all the same, set next_sentence=True."
         )
     log.warning(f"{problem}. {way_out}")
+
+
+class _Counts(NamedTuple):
+    files: int
+    documents: int
+    sentences: int
+
+
+def about_whole_files(tokens: SourceTokens) -> list[str]:
+    """Returns a remark on files without document breaks. Nothing is wrong with one that is a book."""
+    counts = _counts_by_blank_lines(tokens)
+    if counts and counts.documents <= counts.files and counts.sentences > _LONG_DOCUMENT * counts.documents:
+        return [
+            f"{tokens.name} has no document breaks, so each file is one document. That suits a book. Otherwise put a "
+            "blank line between documents, or set data.layout=documents if each line is one."
+        ]
+    return []
+
+
+def about_layout(tokens: SourceTokens) -> list[str]:
+    counts = _counts_by_blank_lines(tokens)
+    if counts and counts.documents > counts.files and counts.sentences < _SHORT_DOCUMENT * counts.documents:
+        return [
+            f"{tokens.name} has a document break after almost every sentence. If its blank lines do not separate "
+            "documents, set data.layout=book."
+        ]
+    return []
+
+
+def for_more_pairs(sources: Sequence[SourceTokens]) -> str:
+    """How a corpus of very short documents may have been meant. Empty if no other layout could make them longer."""
+    used = _files_by_layout(sources).keys()
+    if used & _BY_BLANK_LINES:
+        return "If blank lines separate sentences or paragraphs rather than documents, set data.layout=book."
+    if used & {"documents", *layouts.OF_RECORDS}:
+        return "If each line or record carries on the text of the one before it, set data.layout=book."
+    return ""
+
+
+def about_repeats(sources: Sequence[SourceTokens]) -> list[str]:
+    """Stores that earlier releases wrote have no sketch, and get no warning."""
+    sketches = [source.manifest.get("sketch", {}) for source in sources]
+    counts = shards.merged_sketches(sketches)
+    repeated = {sentence: count for sentence, count in counts.items() if count > 1}
+    if len(repeated) < _FEWEST_REPEATED:
+        return []
+    share = sum(repeated.values()) / sum(counts.values())
+    if share < _MANY_REPEATED:
+        return []
+    names = [source.name for source, sketch in zip(sources, sketches, strict=True) if repeated.keys() & sketch]
+    return [
+        f"About {share:.0%} of the corpus's sentences are in it more than once ({', '.join(names)}), so the model "
+        "sees those more often than the rest. Unless you want that, remove the files or passages that overlap."
+    ]
 
 
 def _source(tokens: SourceTokens, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -162,7 +221,7 @@ def _source(tokens: SourceTokens, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _opening(tokens: SourceTokens, tokenizer: Tokenizer) -> str:
     """How a source begins, with a bar between sentences."""
-    markers = shard_format.markers(tokens.dtype)
+    markers = shards.markers(tokens.dtype)
     sentences: list[list[int]] = []
     for value in tokens.read(0, _OPENING_TOKENS).tolist():
         if value in markers:
@@ -234,7 +293,7 @@ def _unigram_loss(
         return np.bincount(text.tokens, minlength=vocab_size).tolist()
 
     sources = range(len(parts.sources))
-    index = indexes.Index(
+    index = indexes.StoreIndex(
         kind="pieces-v1",
         identity=[[parts.identity(source) for source in sources], stride, vocab_size],
         activity="Counting pieces",
@@ -245,3 +304,21 @@ def _unigram_loss(
     # The half is so that a piece that is never seen still has a finite loss.
     counts = index.open(index_folders).reshape(len(sources), vocab_size).sum(axis=0) + 0.5
     return float(-np.log(counts[scored] / counts.sum()).mean())
+
+
+def _counts_by_blank_lines(tokens: SourceTokens) -> _Counts | None:
+    """None for a source that has another way to mark its documents."""
+    files_by_layout = _files_by_layout([tokens])
+    if not files_by_layout.keys() <= _BY_BLANK_LINES | {"book"}:
+        return None
+    shards = tokens.manifest["shards"]
+    documents, sentences = (sum(shard[name] for shard in shards) for name in ("documents", "sentences"))
+    return _Counts(files_by_layout.total(), documents, sentences)
+
+
+def _files_by_layout(sources: Sequence[SourceTokens]) -> collections.Counter[str]:
+    counts: collections.Counter[str] = collections.Counter()
+    for source in sources:
+        for shard in source.manifest["shards"]:
+            counts.update(shard["layouts"])
+    return counts

@@ -1,1 +1,82 @@
-"""One self-contained HTML page about one or more runs."""
+"""What `report` does: lays out one HTML page about some runs. The page has no script, and loads nothing."""
+
+import os
+from collections.abc import Sequence
+
+from bertjax.errors import UserError
+from bertjax.interop import loader
+from bertjax.reporting import fine_tuned, markup, pretrained, runs
+from bertjax.reporting.markup import Html, tag
+from bertjax.reporting.runs import Run
+from bertjax.system import files
+
+_LEGEND = "Lines with dots are held-out data. A dashed rule ends a phase, and a dotted rule marks a restart."
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: white }
+body { max-width: 1480px; margin: 2em auto; padding: 0 1em }
+table { border-collapse: collapse; margin: .5em 0 }
+td, th { padding: .25em 1.2em .25em 0; text-align: left; vertical-align: top; overflow-wrap: break-word }
+td { max-width: 60em; unicode-bidi: plaintext; font-variant-numeric: tabular-nums }
+tr + tr { border-top: 1px solid #e5e5e5 }
+svg { max-width: 100%; height: auto }
+code { background: #eee; padding: 0 .3em }
+mark { background: #ffe9a8 }
+.count { display: block; min-width: 2.5em; padding: 0 .4em; text-align: right }
+.note { color: #666 }
+.warning { color: #a33 }
+"""
+_TITLE = "<title>bertjax report</title>"
+_HEAD = (
+    '<!doctype html><html lang="en"><meta charset="utf-8">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+    f'<meta name="viewport" content="width=device-width">{_TITLE}<style>{_STYLE}</style>\n'
+)
+
+
+def write(workdirs: Sequence[str], output: str, data_path: str | None = None) -> None:
+    """`data_path` is where the fine-tuned runs' data now is, if it has moved."""
+    _refuse_other_file(files.path(output))
+    found = runs.read(workdirs)
+    body = [tag("h1", "bertjax report"), _overview(found)]
+    pretraining = [run for run in found if not run.is_fine_tuning]
+    fine_tuning = [run for run in found if run.is_fine_tuning]
+    for group in (pretraining, fine_tuning):  # Their losses and steps are on different scales.
+        if any(run.logged for run in group):
+            body += [markup.note(_LEGEND), tag("div", runs.draw_curves(group))]
+    for run in found:
+        body += fine_tuned.section(run, data_path) if run.is_fine_tuning else pretrained.section(run)
+    page = _HEAD + markup.join(body, "\n") + "</html>\n"
+    files.write_bytes(output, page.encode(errors="backslashreplace"))  # JSON may hold a lone surrogate.
+
+
+def _refuse_other_file(output: files.Path) -> None:
+    is_file = output.is_file() if files.is_remote(output) else os.path.isfile(output)  # Not a pipe or a device.
+    if is_file and files.has_content(output) and _TITLE.encode() not in files.read_range(output, 0, len(_HEAD)):
+        raise UserError(f"{output} exists and is not a report, so it is left alone. Choose another --output.")
+
+
+def _overview(found: Sequence[Run]) -> Html:
+    return markup.table(("Run", "State", "Step", "Model", "Latest evaluation"), map(_summary, found))
+
+
+def _summary(run: Run) -> list[str]:
+    state = "finished" if run.is_finished else "unfinished"
+    if run.trials:
+        state += f" sweep of {len(run.trials)} trials"
+    last_step = max((line["step"] for line in run.logged), default=0)
+    scores = [f"{key} {value:.3f}" for key, value in run.latest_scores.items()]
+    name = tag("b", run.name, style=f"color:{run.colour}")
+    return [name, state, f"{last_step:,}", _model(run), ", ".join(scores)]
+
+
+def _model(run: Run) -> str:
+    """Its layers and width. A fine-tuning config leaves those to the model that it starts from."""
+    keys = run.config["model"]
+    if not run.is_fine_tuning:
+        return f"{keys['num_hidden_layers']} x {keys['hidden_size']}"
+    origin = f"{run.config['task']['kind']}, from {run.config['init']}"
+    try:
+        config = loader.load((run.trials[0] if run.trials else run).path, weights=False).config
+    except UserError:  # The run has only just begun.
+        return origin
+    return f"{config.num_hidden_layers} x {config.hidden_size}, {origin}"

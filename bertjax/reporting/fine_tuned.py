@@ -1,26 +1,26 @@
-"""A fine-tuning run's part of the page: its scores, its confusion matrix and its worst mistakes on dev."""
+"""A fine-tuning run's part of the page: a sweep's trials, the scores, the confusion matrix and the worst mistakes."""
 
+import collections
 import heapq
 import logging
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bertjax.errors import UserError
-from bertjax.finetuning import verdict
-from bertjax.finetuning.outputs import BASELINES, RESULTS
-from bertjax.finetuning.recorded import RecordedRun
-from bertjax.reporting import curves, markup, sweeps
+from bertjax.finetuning import scoring
+from bertjax.finetuning.outputs import BASELINES, RESULTS, RecordedRun
+from bertjax.reporting import markup, runs
 from bertjax.reporting.markup import Html, tag
 from bertjax.reporting.runs import Run
 from bertjax.system import files
-from bertjax.tasks import bootstrap
-from bertjax.tasks.outcomes import Confusion, Outcomes, Scores
+from bertjax.tasks import outcomes
+from bertjax.tasks.outcomes import Confusion, Outcomes, Scores, bootstrap_intervals
 from bertjax.tasks.splits import Splits
 
 MISTAKES_SHOWN = 25
-
 _LARGEST_MATRIX = 30  # Classes. With more, the commonest confusions are listed.
 _LONGEST_TEXT = 600  # Characters.
 _RIGHT, _WRONG = "0,114,178", "213,94,0"  # Red, green and blue.
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def section(run: Run, data_path: str | None) -> Iterator[Html]:
     yield tag("h2", run.name)
     if run.trials:
-        yield from sweeps.section(run)
+        yield from _sweep_section(run)
     results = {split: scores for split, scores in run.optional(RESULTS).items() if split != BASELINES}
     if not results:
         yield markup.note("Scores and mistakes will be here when the run has finished.")
@@ -55,12 +55,12 @@ def section(run: Run, data_path: str | None) -> Iterator[Html]:
 
     # A release that scored in another way has stored a score that these intervals are not about.
     scores = outcomes.scores()
-    intervals = bootstrap.intervals(outcomes)
+    intervals = bootstrap_intervals(outcomes)
     same = [name for name, stored in results["dev"].items() if np.isclose(scores.get(name, np.nan), stored)]
     yield from _scores(results, {name: intervals[name] for name in same})
     if left_out := len(data.cases["dev"]) - len(cases):
         yield markup.note(f"{left_out:,} dev example(s) repeat a training example, and are not scored.")
-    if found := verdict.judge(recorded.task, data, scores):
+    if found := scoring.judge(recorded.task, data, scores):
         yield tag("p", found.sentence, css_class="note" if found.has_learned else "warning")
     yield from _by_class(outcomes)
     if confusion := outcomes.confusion():
@@ -85,7 +85,7 @@ def _dev(run: RecordedRun, data: Splits) -> tuple[list[Any], Outcomes]:
         raise UserError(f"Its dev predictions are damaged ({error}); `finetune` writes them again.") from error
 
 
-def _scores(results: Mapping[str, Scores], intervals: Mapping[str, bootstrap.Interval]) -> Iterator[Html]:
+def _scores(results: Mapping[str, Scores], intervals: Mapping[str, outcomes.Interval]) -> Iterator[Html]:
     names = dict.fromkeys(name for scores in results.values() for name in scores)
 
     def cell(split: str, name: str) -> str:
@@ -98,9 +98,9 @@ def _scores(results: Mapping[str, Scores], intervals: Mapping[str, bootstrap.Int
 
     yield tag("h3", "Scores")
     rows = ([split, *(cell(split, name) for name in names)] for split in results)
-    yield markup.table(("Split", *map(curves.title, names)), rows)
+    yield markup.table(("Split", *map(runs.metric_title, names)), rows)
     if intervals:
-        yield markup.note(f"In brackets is a {bootstrap.CONFIDENCE:.0%} bootstrap interval over the dev examples.")
+        yield markup.note(f"In brackets is a {outcomes.CONFIDENCE:.0%} bootstrap interval over the dev examples.")
 
 
 def _by_class(outcomes: Outcomes) -> Iterator[Html]:
@@ -165,3 +165,53 @@ def _texts(case: Any) -> Html:
             shortened = value if len(value) <= _LONGEST_TEXT else value[:_LONGEST_TEXT] + "\N{HORIZONTAL ELLIPSIS}"
             lines.append(tag("div", shortened))
     return markup.join(lines)
+
+
+def _sweep_section(run: Run) -> Iterator[Html]:
+    """It is read from the trials' own folders, so a sweep that is still running has one too."""
+    finished = {trial.name: results["dev"] for trial in run.trials if (results := trial.optional(RESULTS))}
+    names = list(dict.fromkeys(name for scores in finished.values() for name in scores))
+    rows = []
+    for trial in run.trials:
+        scores = finished.get(trial.name, {})
+        cells = [f"{scores[name]:.4f}" if name in scores else "" for name in names]
+        rows.append([tag("b", trial.name, style=f"color:{trial.colour}"), _state(run, trial), *cells])
+    yield tag("h3", "Trials, with their dev scores")
+    yield markup.table(("Trial", "State", *map(runs.metric_title, names)), rows)
+    yield from _over_seeds(finished, names)
+    yield tag("div", runs.draw_curves(run.trials, with_loop=False))
+    if run.best_trial:
+        yield markup.note(
+            f"What follows is about {run.best_trial.name}. It was chosen by its dev {run.sweep['metric']}, so its dev "
+            "scores are a little too high."
+        )
+
+
+def _state(run: Run, trial: Run) -> str:
+    if trial is run.best_trial:
+        return tag("b", "best")
+    if diverged := trial.optional("diverged.json"):
+        return f"diverged: {diverged['reason']}"
+    return "finished" if trial.is_finished else "unfinished"
+
+
+def _over_seeds(finished: Mapping[str, Scores], names: list[str]) -> Iterator[Html]:
+    by_setting = collections.defaultdict(list)
+    for trial_name, scores in finished.items():
+        setting, _, _ = trial_name.rpartition("-seed")
+        by_setting[setting].append(scores)
+    rows = [
+        [setting, str(len(seeds)), *(_spread([scores[name] for scores in seeds if name in scores]) for name in names)]
+        for setting, seeds in by_setting.items()
+        if len(seeds) > 1
+    ]
+    if rows:
+        yield tag("h3", "Mean and standard deviation over seeds")
+        yield markup.table(("Setting", "Seeds", *map(runs.metric_title, names)), rows)
+
+
+def _spread(values: list[float]) -> str:
+    """A trial from an earlier release lacks the newer metrics."""
+    if len(values) < 2:
+        return ""
+    return f"{statistics.fmean(values):.4f} \N{PLUS-MINUS SIGN} {statistics.stdev(values):.4f}"

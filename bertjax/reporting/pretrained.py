@@ -1,14 +1,20 @@
 """A pre-training run's part of the page: its corpus, and what its model makes of a few held-out sentences."""
 
-from collections.abc import Iterator
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from bertjax.errors import UserError
-from bertjax.interop import loader
-from bertjax.reporting import charts, markup, probes
+from bertjax.inference.model import Model, load
+from bertjax.reporting import markup
 from bertjax.reporting.markup import Html, tag
 from bertjax.reporting.runs import Run
+from bertjax.text.examples import Example, lay_out
 
 _HEADS_SHOWN = 4
+_GUESSES, _MAP_TOKENS = 5, 24
 
 
 def section(run: Run) -> Iterator[Html]:
@@ -32,32 +38,51 @@ def section(run: Run) -> Iterator[Html]:
     if not corpus["held_out_samples"]:
         return
     try:
-        probe = probes.probe(loader.load(str(run.path)), corpus["held_out_samples"])
+        model = load(str(run.path))
     except UserError as error:
         yield markup.note(f"No guesses or attention maps: {error}")
         return
-    if probe.samples:
+    limit = model.config.max_position_embeddings
+    examples = [lay_out(model.tokenizer.template, ids, max_length=limit) for ids in corpus["held_out_samples"]]
+    if "masked_lm" in model.parts:
         yield tag("h3", "Guesses for the marked pieces of held-out sentences")
-        yield markup.table((), map(_guesses, probe.samples))
+        yield markup.table((), _guesses(model, examples))
     else:
         yield markup.note("This model has no masked-LM head, so it makes no guesses.")
-    yield from _attention(probe)
+    yield from _attention(model, dataclasses.replace(examples[0], input_ids=examples[0].input_ids[:_MAP_TOKENS]))
 
 
-def _guesses(sample: probes.Sample) -> list[Html]:
-    pieces = [tag("mark", piece) if place in sample.guesses else piece for place, piece in enumerate(sample.pieces)]
-    cells = [markup.join(pieces, " ")]
-    for best in sample.guesses.values():
-        guesses = [markup.join([tag("code", piece), f"\N{NO-BREAK SPACE}{chance:.0%}"]) for piece, chance in best]
-        cells.append(markup.join(guesses, " "))
-    return cells
+def _guesses(model: Model, examples: Sequence[Example]) -> Iterator[list[Html]]:
+    """Yields a row for each sentence, with two pieces hidden. A left-to-right model guesses from the pieces before."""
+    tokenizer, causal = model.tokenizer, model.config.causal
+    hidden = np.array([_hidden_places(example) for example in examples])
+    shown = []
+    for example, places in zip(examples, hidden, strict=True):
+        ids = [tokenizer.mask_id if at in places and not causal else id_ for at, id_ in enumerate(example.input_ids)]
+        shown.append(dataclasses.replace(example, input_ids=ids))
+    scores = model.network.masked_lm(shown, hidden - 1 if causal else hidden, _GUESSES)
+    best = zip(scores.ids, scores.probabilities, strict=True)
+    for example, places in zip(examples, hidden, strict=True):
+        pieces = enumerate(tokenizer.tokens(example.input_ids))
+        cells = [markup.join([tag("mark", piece) if at in places else piece for at, piece in pieces], " ")]
+        for ids, chances in itertools.islice(best, len(places)):
+            pairs = zip(tokenizer.tokens(ids), chances, strict=True)
+            guesses = [markup.join([tag("code", piece), f"\N{NO-BREAK SPACE}{chance:.0%}"]) for piece, chance in pairs]
+            cells.append(markup.join(guesses, " "))
+        yield cells
 
 
-def _attention(probe: probes.Probe) -> Iterator[Html]:
+def _attention(model: Model, example: Example) -> Iterator[Html]:
     yield tag("h3", "Attention")
     yield markup.note("Each row shows where its piece looks.")
-    layers, heads = probe.attention.shape[:2]
+    weights, pieces = model.network.attention_weights(example), model.tokenizer.tokens(example.input_ids)
+    layers, heads = weights.shape[:2]
     for layer in sorted({0, layers // 2, layers - 1}):
         for head in range(min(heads, _HEADS_SHOWN)):
             title = f"Layer {layer + 1}, head {head + 1}"
-            yield Html(charts.heat_map(title, probe.attention[layer, head], probe.pieces))
+            yield Html(markup.heat_map(title, weights[layer, head], pieces))
+
+
+def _hidden_places(example: Example) -> list[int]:
+    """A third and two thirds of the way along, and never before the text."""
+    return [max(thirds * example.length // 3, example.first.start) for thirds in (1, 2)]

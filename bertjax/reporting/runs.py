@@ -1,4 +1,4 @@
-"""The runs that a report is about, read from their workdirs. They may be running or finished."""
+"""The runs that a report is about, finished or not, and a chart for each number in their metrics.jsonl."""
 
 import dataclasses
 import functools
@@ -8,14 +8,29 @@ from typing import Any
 
 from bertjax.errors import UserError
 from bertjax.interop import huggingface
-from bertjax.reporting import charts
+from bertjax.reporting import markup
+from bertjax.reporting.markup import Html
 from bertjax.system import files
 from bertjax.training import metrics
 
 Line = dict[str, Any]  # Of metrics.jsonl.
-
 PLACE_KEYS = ("split", "step", "phase")  # Of a line. Its other keys are measurements.
 HELD_OUT = ("eval", "dev")
+
+# The loop's own numbers, which come after the losses and scores.
+_OF_THE_LOOP = {
+    "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "max_attention_logit": "Largest attention logit",
+    "log_partition": "Log-partition of the vocabulary's softmax",
+    "update_ratio": "Size of an update against its weights, mean",
+    "max_update_ratio": "Size of an update against its weights, largest",
+    "skipped_steps": "Steps skipped as not finite",
+    "tokens_per_second": "Tokens a second",
+    "mfu": "MFU",
+    "input_wait": "Share of time spent waiting for input",
+}
+_SPELLINGS = {"masked_lm": "masked-LM", "next_sentence": "next-sentence", "mrr": "MRR", "ndcg": "nDCG", "f1": "F1"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +49,7 @@ class Run:
     def trials(self) -> list["Run"]:
         """Those of a sweep that have started."""
         started = list(_runs_in(self.path / "trials"))
-        return [_read(path.name, path, colour) for path, colour in zip(started, itertools.cycle(charts.COLOURS))]
+        return [_read(path.name, path, colour) for path, colour in zip(started, itertools.cycle(markup.COLOURS))]
 
     @functools.cached_property
     def sweep(self) -> dict[str, Any]:
@@ -78,7 +93,31 @@ def read(workdirs: Sequence[str]) -> list[Run]:
     names = [path.name for path in paths]
     if len(set(names)) < len(names) or not all(names):
         names = list(map(str, paths))
-    return [_read(*run) for run in zip(names, paths, itertools.cycle(charts.COLOURS))]
+    return [_read(*run) for run in zip(names, paths, itertools.cycle(markup.COLOURS))]
+
+
+def draw_curves(runs: Sequence[Run], with_loop: bool = True) -> Html:
+    """`with_loop` adds the learning rate, the speed and the like."""
+    logged = dict.fromkeys(key for run in runs for line in run.logged for key in line)
+    scores = [key for key in logged if key not in (*PLACE_KEYS, *_OF_THE_LOOP)]
+    scores.sort(key=lambda key: (key != "loss", not key.endswith("loss")))  # The total, its terms, and then the rest.
+    titles = {key: metric_title(key) for key in scores}
+    if with_loop:
+        titles |= _OF_THE_LOOP
+    marks = [mark for run in runs for mark in _marks(run)]
+    drawn = (
+        markup.line_chart(heading, [line for run in runs for line in _lines(run, key)], marks)
+        for key, heading in titles.items()
+    )
+    return markup.join(map(Html, drawn), "\n")
+
+
+def metric_title(key: str) -> str:
+    """A metric's name in words."""
+    for written, spelled in _SPELLINGS.items():
+        key = key.replace(written, spelled)
+    words = key.replace("_", " ")
+    return words if words.startswith("nDCG") else words[:1].upper() + words[1:]
 
 
 def _read(name: str, path: files.Path, colour: str) -> Run:
@@ -94,3 +133,21 @@ def _config(path: files.Path) -> dict[str, Any]:
     """Empty if the folder is not a run's."""
     config = files.read_json(path / "config.json") if (path / "config.json").exists() else None
     return config if isinstance(config, dict) and "fingerprints" in config else {}
+
+
+def _lines(run: Run, key: str) -> Iterator[markup.Curve]:
+    """One for each split that has this metric. Where there are several, the held-out one stands out."""
+    entries = [entry for entry in run.logged if isinstance(entry.get(key), int | float)]
+    splits = dict.fromkeys(entry["split"] for entry in entries)
+    for split in splits:
+        points = [(entry["step"], entry[key]) for entry in entries if entry["split"] == split]
+        faint = len(splits) > 1 and split not in HELD_OUT
+        yield markup.Curve(f"{run.name} {split}", points, run.colour, dotted=split != "train", faint=faint)
+
+
+def _marks(run: Run) -> Iterator[markup.Mark]:
+    for before, after in itertools.pairwise(run.logged):
+        if after["phase"] != before["phase"]:
+            yield markup.Mark(before["step"], f"{run.name}: phase {before['phase']} ends", run.colour, dashes="6 4")
+    for start in metrics.read(run.path / metrics.STARTS)[1:]:
+        yield markup.Mark(start["step"], f"{run.name}: restarted at {start['step']}", run.colour, dashes="1 3")

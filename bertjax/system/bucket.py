@@ -18,7 +18,7 @@ from typing import Any, Self, TypeVar
 from etils.epath import gpath, stat_utils
 
 from bertjax.errors import Outage
-from bertjax.system.framework import tensorflow
+from bertjax.system.runtime import tensorflow
 
 T = TypeVar("T")
 

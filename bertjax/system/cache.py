@@ -2,6 +2,8 @@
 
 A copy is of a whole object (`fetch`) or of a range of one (`keep` and `recall`). When a new copy would not fit, those
 that were used longest ago make room.
+
+JAX's compiled programs are kept here too.
 """
 
 import contextlib
@@ -14,13 +16,12 @@ import re
 import shutil
 import threading
 import uuid
+import zlib
 
 from bertjax.errors import UserError
-from bertjax.system import compiled_programs
 from bertjax.system.bucket import BucketPath
 
 DEFAULT_GIGABYTES = 40  # A TPU VM's boot disk has 100 GiB.
-
 _PRIVATE = 0o700  # The mode of a cache's folder. Others on this host may have no right to the bucket.
 _MOST_COMPILED_BYTES = 500_000_000
 _COPY = re.compile(r"([0-9a-f]{32}|partial)-[0-9a-f]{32}")
@@ -30,9 +31,10 @@ _BLOCK_BYTES = 1 << 24
 # has written that much. It leaves room for as much from other processes, which it cannot see in the meantime.
 _ALLOWANCE_SHARE = 1 / 32
 _PROCESSES = 4
-
 _allowances: dict[tuple[pathlib.Path, float], float] = {}  # The bytes left, by the cache's folder and limit.
 _lock = threading.Lock()
+_CHECKED = ".checked"  # An empty file, as old as the last look for damage.
+_ZSTD_START = b"\x28\xb5\x2f\xfd"
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ def keep_compiled_programs() -> None:
     with contextlib.suppress(OSError):  # Where the folder cannot be written, each call compiles.
         programs.mkdir(_PRIVATE, parents=True, exist_ok=True)
     if os.access(programs, os.W_OK):
-        compiled_programs.drop_damaged(programs)
+        drop_damaged_programs(programs)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(programs)
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_MOST_COMPILED_BYTES))
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
@@ -111,6 +113,20 @@ def drop(file: BucketPath) -> None:
         copy.unlink(missing_ok=True)
 
 
+def drop_damaged_programs(folder: pathlib.Path) -> None:
+    """Deletes the programs that a full disk or a kill has cut short. JAX writes in place, and replaces none."""
+    checked = folder / _CHECKED
+    with contextlib.suppress(OSError):  # The folder is new or read-only, or another command is making room in it.
+        last_look = checked.stat().st_mtime_ns if checked.exists() else 0
+        written = {entry: entry.stat().st_mtime_ns for entry in folder.glob("*-cache")}
+        for entry, time in written.items():
+            if time > last_look and not _is_whole(entry.read_bytes()):
+                entry.unlink()
+        newest = max([last_look, *written.values()])
+        checked.touch()
+        os.utime(checked, ns=(newest, newest))
+
+
 def _copy_of(file: BucketPath, version: object) -> pathlib.Path:
     return folder() / f"{_digest(file)}-{_digest(version)}"
 
@@ -157,3 +173,17 @@ def _make_room(size: float) -> None:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(str(value).encode()).hexdigest()[:32]
+
+
+def _is_whole(entry: bytes) -> bool:
+    """JAX compresses with Zstandard where Python has it, and otherwise with zlib."""
+    try:
+        if entry.startswith(_ZSTD_START):
+            import pyarrow
+
+            pyarrow.CompressedInputStream(pyarrow.BufferReader(entry), "zstd").read()
+        else:
+            zlib.decompress(entry)
+    except (OSError, zlib.error):
+        return False
+    return True

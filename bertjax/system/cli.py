@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError, describe
-from bertjax.system import framework
+from bertjax.system import runtime
 
 Main = Callable[[Sequence[str] | None], None]
 
 
 def run(main: Main, argv: Sequence[str] | None = None) -> int:
     """Runs a command's `main` and returns its exit code."""
-    os.environ.setdefault(framework.LOG_LEVEL, framework.ERRORS_ONLY)
+    os.environ.setdefault(runtime.LOG_LEVEL, runtime.ERRORS_ONLY)
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Unused here, and announced at any log level.
     # When a checkpoint fails, Orbax leaves a task behind for every array, and asyncio prints a traceback for each.
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)
@@ -46,14 +46,16 @@ def log_handler() -> logging.Handler:
     return handler
 
 
-def config_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+def config_parser(command: str, description: str | None, main_keys: str = "") -> argparse.ArgumentParser:
+    """Returns the parser of a command that takes a config. `main_keys` is shown as written, before the flags."""
     parser = argparse.ArgumentParser(
         prog=f"bertjax {command}",
-        description=description,
-        epilog="Set any config key with --config.KEY=VALUE, for example --config.steps=1000.",
+        usage="%(prog)s --config FILE [--config.KEY=VALUE ...] [options]",
+        description=f"{description}\n{main_keys}\nSet any key with --config.KEY=VALUE. docs/config.md lists them all.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", required=True, metavar="FILE", help="a config file, such as configs/base.py")
+    parser.add_argument("--config", required=True, metavar="FILE", help="a shipped config, or a file of your own")
     return parser
 
 
@@ -65,6 +67,11 @@ def add_casing(parser: argparse.ArgumentParser) -> None:
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--lowercase", action=switch, help="for a vocabulary that does not store its casing")
     parser.add_argument("--strip-accents", action=switch, help="likewise; default: as --lowercase")
+
+
+def add_task_file(parser: argparse.ArgumentParser) -> None:
+    """Adds --config. A model's folder never names code to run, so the user does."""
+    parser.add_argument("--config", metavar="FILE", help="for a task of your own: the config file that defines it")
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, dict[str, str]]:

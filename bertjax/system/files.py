@@ -14,7 +14,7 @@ import stat
 import tempfile
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, TypeAlias
 
 from etils import epath
@@ -170,23 +170,25 @@ def read_json(file: PathLike, encoding: str = "utf-8") -> Any:
         raise UserError(f"{file} is not {encoding} text ({error}). Save it as UTF-8.") from error
 
 
-def read_json_lines(file: PathLike, encoding: str = "utf-8") -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields (line number, object) for each line that is not blank."""
-    for number, line in read_lines(file, encoding):
-        if line.strip():
-            yield number, parse_json_line(line, f"{file}, line {number},")
+def read_json_lines(file: PathLike) -> Iterator[tuple[int, dict[str, Any]]]:
+    return parse_json_lines(read_lines(file), str(file))
 
 
-def parse_json_line(line: str, where: str, otherwise: str = "") -> dict[str, Any]:
-    """One object. `otherwise` is advice for a file that is not JSON lines at all."""
+def parse_json_lines(
+    lines: Iterable[tuple[int, str]], name: str, otherwise: str = ""
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields (number, object) for each line that is not blank. `otherwise` is advice for another kind of file."""
     advice = f'Each line should be one whole object, such as {{"text": "..."}}, with no list around them{otherwise}.'
-    try:
-        record = parse_json(line, where)
-    except UserError as error:
-        raise UserError(f"{error} {advice}") from error
-    if not isinstance(record, dict):
-        raise UserError(f"{where} is not a JSON object. {advice}")
-    return record
+    for number, line in lines:
+        if not line.strip():
+            continue
+        try:
+            record = parse_json(line, f"{name}, line {number},")
+        except UserError as error:
+            raise UserError(f"{error} {advice}") from error
+        if not isinstance(record, dict):
+            raise UserError(f"{name}, line {number}, is not a JSON object. {advice}")
+        yield number, record
 
 
 @contextlib.contextmanager

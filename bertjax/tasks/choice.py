@@ -8,16 +8,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from bertjax.data import tables
 from bertjax.data.labelled import labels as labelling
-from bertjax.data.labelled import progress, tables
-from bertjax.data.labelled.inputs import Input
-from bertjax.data.labelled.records import Row, as_list, as_text
-from bertjax.data.labelled.sources import Data, Source, names
-from bertjax.data.rows import Example
+from bertjax.data.labelled.inputs import Input, InputColumns
+from bertjax.data.tables.output import ResultColumn
+from bertjax.data.tables.row import Row, as_list, as_text
+from bertjax.data.tables.source import ReadOptions, TableSource, names
 from bertjax.errors import UserError
-from bertjax.model.head_config import Output
+from bertjax.model.config import Head
+from bertjax.system import progress
 from bertjax.tasks import outcomes
-from bertjax.tasks.task import Guess, Item, Prediction, Predictor, Setup, Task, plain, report_truncation, softmax
+from bertjax.tasks.batches import Item
+from bertjax.tasks.metrics import softmax
+from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.task import Guess, Predictor, Setup, Task, plain, report_truncation
+from bertjax.text.examples import Example
 
 if TYPE_CHECKING:
     import jax
@@ -25,7 +30,7 @@ if TYPE_CHECKING:
     from bertjax.model.layers import Batch
     from bertjax.training.loss import Sums
 
-_INPUT_COLUMNS = Data(text="text,sent1,context", text_pair="sent2", label="")  # What `predict` reads.
+_INPUT_COLUMNS = ReadOptions(text="text,sent1,context", text_pair="sent2", label="")  # What `predict` reads.
 
 
 class Choices(NamedTuple):
@@ -36,12 +41,17 @@ class Choices(NamedTuple):
 
 
 class MultipleChoice(Task[Choices]):
-    mode = "choose"
+    kind = "choice"
+    name = "choose"
+    unset_keys = ()
+    parts = ("classifier",)
+    input_columns = InputColumns(other_first_fields="sent1,context")
+    result_columns = {"label": ResultColumn("predicted_label"), "probabilities": ResultColumn(element=float)}
 
-    def read(self, source: Source, data: Data) -> list[Choices]:
+    def read(self, source: TableSource, data: ReadOptions) -> list[Choices]:
         return [_from_row(row, data, number) for number, row in enumerate(tables.read(source, data))]
 
-    def find_labels(self, splits: Mapping[str, Sequence[Choices]], data: Data) -> tuple[str, ...]:
+    def find_labels(self, splits: Mapping[str, Sequence[Choices]], data: ReadOptions) -> tuple[str, ...]:
         first = splits["train"][0]
         for case in splits["train"]:
             if len(case.choices) != len(first.choices):
@@ -60,8 +70,8 @@ class MultipleChoice(Task[Choices]):
         report_truncation(items, setup)
         return items
 
-    def output(self, labels: Sequence[str]) -> Output:
-        return Output(size=1, pools=True)
+    def head(self, labels: Sequence[str]) -> Head:
+        return Head(size=1, pools=True)
 
     def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
         from bertjax.training.loss import cross_entropy
@@ -82,13 +92,10 @@ class MultipleChoice(Task[Choices]):
     def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
         return ("accuracy",)
 
-    def score(self, cases: Sequence[Choices], found: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
-        return self.compare(cases, found, labels).scores()
-
     def compare(
         self, cases: Sequence[Choices], found: Sequence[Prediction], labels: Sequence[str]
     ) -> outcomes.Outcomes:
-        return outcomes.Choices(
+        return outcomes.ChosenOptions(
             gold=[case.label for case in cases],
             predicted=[prediction["label"] for prediction in found],
             choices=[case.choices for case in cases],
@@ -102,12 +109,12 @@ class MultipleChoice(Task[Choices]):
 
     def parse(self, given: Input) -> Choices:
         try:
-            return _from_row(tables.row(given.where, dict(given.fields)), _INPUT_COLUMNS)
+            return _from_row(tables.row_of(given.where, dict(given.fields)), _INPUT_COLUMNS)
         except UserError as error:
             form = '{"text": "...", "choices": ["...", "..."]}'
             raise UserError(f"{given.where} should be JSON like {form}.") from error
 
-    def texts(self, parsed: Choices) -> list[str]:
+    def input_texts(self, parsed: Choices) -> list[str]:
         return [parsed.text, max(parsed.choices, key=len)]
 
 
@@ -115,7 +122,7 @@ def _examples(case: Choices, setup: Setup) -> tuple[Example, ...]:
     return tuple(setup.example(case.text, choice) for choice in case.choices)
 
 
-def _from_row(row: Row, data: Data, number: int = 0) -> Choices:
+def _from_row(row: Row, data: ReadOptions, number: int = 0) -> Choices:
     """`data.text_pair`, if the row has it, is how every choice begins."""
     choices = _choices(row, data.choices)
     label = row.get(data.label)

@@ -8,17 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bertjax.data import tables
 from bertjax.data.labelled import labels as label_cells
-from bertjax.data.labelled import scores as score_cells
-from bertjax.data.labelled import tables
-from bertjax.data.labelled.sources import Data, Source, names
+from bertjax.data.labelled import labels as score_cells
+from bertjax.data.tables.source import ReadOptions, TableSource, names
 from bertjax.errors import UserError, some
-from bertjax.interop.score_scale import Scale
+from bertjax.interop.task_classes import Scale
 from bertjax.tasks import outcomes, texts, windows
+from bertjax.tasks.batches import Item
+from bertjax.tasks.metrics import softmax
 from bertjax.tasks.multi_label import MultiLabel
 from bertjax.tasks.outcomes import Outcomes
-from bertjax.tasks.task import RARE, Guess, Item, Prediction, Predictor, Settings, Setup, Task, softmax
-from bertjax.tasks.texts import Text, TextTask
+from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.task import RARE, Guess, Predictor, Setup, Task, Text
+from bertjax.tasks.texts import TextSettings, TextTask
 
 if TYPE_CHECKING:
     import jax
@@ -34,14 +37,14 @@ log = logging.getLogger(__name__)
 
 
 class Classification(TextTask):
-    def variant(self, settings: Settings) -> Task:
+    def variant(self, settings: TextSettings) -> Task:
         return MultiLabel() if settings.multi_label else self
 
-    def read(self, source: Source, data: Data) -> list[Text]:
+    def read(self, source: TableSource, data: ReadOptions) -> list[Text]:
         known = names(data.labels)
         spellings: dict[str, str] = {}
         cases = [
-            Text(*tables.texts(row, data), label_cells.one(row, data, spellings), row.where)
+            Text(*tables.texts(row, data), label_cells.read_label(row, data, spellings), row.where)
             for row in tables.read(source, data)
         ]
         texts.check_texts(cases, source, data)
@@ -50,7 +53,7 @@ class Classification(TextTask):
             return [case._replace(label=None) for case in cases]
         return _with_scores(cases, data) if _is_regression(known) else cases
 
-    def find_labels(self, splits: Mapping[str, Sequence[Text]], data: Data) -> tuple[str, ...]:
+    def find_labels(self, splits: Mapping[str, Sequence[Text]], data: ReadOptions) -> tuple[str, ...]:
         labels = names(data.labels)
         if _is_regression(labels):
             return tuple(labels)
@@ -191,9 +194,9 @@ def _is_regression(labels: Sequence[str]) -> bool:
     return len(labels) == 1
 
 
-def _with_scores(cases: list[Text], data: Data) -> list[Text]:
+def _with_scores(cases: list[Text], data: ReadOptions) -> list[Text]:
     written = [(case.label, case.where) for case in cases if isinstance(case.label, str | float)]
-    numbers = iter(score_cells.read(written, data.decimal_comma))
+    numbers = iter(score_cells.read_scores(written, data.decimal_comma))
     return [case if case.label is None else case._replace(label=next(numbers)) for case in cases]
 
 

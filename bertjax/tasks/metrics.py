@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
@@ -128,12 +129,6 @@ def _pearson(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
 
 
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share the mean of their ranks."""
-    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - (counts - 1) / 2)[groups]
-
-
 def _is_chinese(text: str) -> bool:
     """An English question may quote a few characters, and is still scored as SQuAD's own scorer would."""
     others, characters = _CHINESE_CHARACTER.subn(" ", text)
@@ -155,3 +150,13 @@ def _overlap(guess: list[str], truth: list[str]) -> float:
         return float(guess == truth)
     shared = (collections.Counter(guess) & collections.Counter(truth)).total()
     return 2 * shared / (len(guess) + len(truth))
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    return scipy.special.softmax(logits.astype(np.float64), axis=-1)
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Returns each value's rank. Ties share the mean of theirs. SciPy's takes a second to import."""
+    _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[groups]

@@ -8,15 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy
 
+from bertjax.data import tables
 from bertjax.data.labelled import labels as label_cells
-from bertjax.data.labelled import tables
-from bertjax.data.labelled.sources import Data, Source, names
+from bertjax.data.tables.source import ReadOptions, TableSource, names
 from bertjax.errors import UserError, some
 from bertjax.tasks import metrics, outcomes, texts, windows
+from bertjax.tasks.batches import Item
 from bertjax.tasks.outcomes import Outcomes
-from bertjax.tasks.task import RARE, Guess, Item, Prediction, Predictor, Settings, Setup
-from bertjax.tasks.texts import Text, TextTask
+from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.task import RARE, Guess, Predictor, Setup, Text
+from bertjax.tasks.texts import TextSettings, TextTask
 
 if TYPE_CHECKING:
     import jax
@@ -30,13 +33,10 @@ log = logging.getLogger(__name__)
 
 
 class MultiLabel(TextTask):
-    def keys(self, settings: Settings) -> tuple[str, ...]:
-        return (*super().keys(settings), "label_threshold", "tune_threshold")
-
-    def read(self, source: Source, data: Data) -> list[Text]:
+    def read(self, source: TableSource, data: ReadOptions) -> list[Text]:
         spellings: dict[str, str] = {}
         cases = [
-            Text(*tables.texts(row, data), label_cells.several(row, data, spellings), row.where)
+            Text(*tables.texts(row, data), label_cells.read_labels(row, data, spellings), row.where)
             for row in tables.read(source, data)
         ]
         texts.check_texts(cases, source, data)
@@ -44,7 +44,7 @@ class MultiLabel(TextTask):
             return [case._replace(label=None) for case in cases]
         return cases
 
-    def find_labels(self, splits: Mapping[str, Sequence[Text]], data: Data) -> tuple[str, ...]:
+    def find_labels(self, splits: Mapping[str, Sequence[Text]], data: ReadOptions) -> tuple[str, ...]:
         listed = names(data.labels)
         if len(set(listed)) < len(listed):
             raise UserError(f"data.labels={data.labels} names a label twice.")
@@ -109,7 +109,7 @@ class MultiLabel(TextTask):
         labels = predictors[0].setup.labels
         readings = [texts.read_with(predictor, cases) for predictor in predictors]
         each = [
-            _sigmoid(reading.logits)[:, predictor.label_order(labels)]
+            scipy.special.expit(reading.logits.astype(np.float64))[:, predictor.label_order(labels)]
             for predictor, reading in zip(predictors, readings, strict=True)
         ]
         threshold = sum(predictor.setup.settings.label_threshold for predictor in predictors) / len(predictors)
@@ -126,7 +126,7 @@ class MultiLabel(TextTask):
         predicted = [prediction["labels"] for prediction in found]
         return outcomes.LabelSets(gold, predicted, labels, [prediction["probabilities"] for prediction in found])
 
-    def tune(self, cases: Sequence[Text], found: Sequence[Prediction], settings: Settings) -> Settings:
+    def tune(self, cases: Sequence[Text], found: Sequence[Prediction], settings: TextSettings) -> TextSettings:
         """One threshold for all labels. One each would fit a small dev set's noise."""
         labels = list(found[0]["probabilities"])
         gold = _indicators(map(_labels_of, cases), labels)
@@ -136,7 +136,7 @@ class MultiLabel(TextTask):
         log.info("The label threshold with the best dev F1 is %.2f.", best)
         return dataclasses.replace(settings, label_threshold=best)
 
-    def decide(self, found: list[Prediction], settings: Settings) -> list[Prediction]:
+    def decide(self, found: list[Prediction], settings: TextSettings) -> list[Prediction]:
         return [prediction | _decided(prediction["probabilities"], settings.label_threshold) for prediction in found]
 
     def guess(self, cases: Sequence[Text], labels: Sequence[str]) -> Guess:
@@ -171,7 +171,3 @@ def _indicators(label_sets: Iterable[Sequence[str]], labels: Sequence[str]) -> n
 def _decided(probabilities: dict[str, float], threshold: float) -> dict[str, Any]:
     chosen = [label for label, probability in probabilities.items() if probability > threshold]
     return {"labels": chosen, "probabilities": probabilities}
-
-
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))

@@ -1,6 +1,6 @@
 """How a model did on each case of a labelled file.
 
-From that come its scores, on the whole file or on a resample of it, figures for each class, and its worst mistakes.
+From that come its scores, their bootstrap intervals, figures for each class, and its worst mistakes.
 """
 
 import abc
@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bertjax.data.labelled.tags import OUTSIDE, Entity, entities
+from bertjax.data.labelled.conll import OUTSIDE, Entity, entities
 from bertjax.tasks import metrics
 from bertjax.tasks.metrics import Counts
 
 Scores = dict[str, float]
+CONFIDENCE = 0.95
+RESAMPLES = 1000
 
 
 class ClassScore(NamedTuple):
@@ -185,7 +187,7 @@ class Regression(Numbers):
         return super().scores_of(chosen) | sizes
 
 
-class Choices(Means):
+class ChosenOptions(Means):
     """The index of one of its own choices for each case."""
 
     def __init__(
@@ -283,6 +285,23 @@ class Entities(Outcomes):
     def _listed(self, case: int, found: Sequence[Entity]) -> str:
         words = self._words[case]
         return "; ".join(f"{' '.join(words[entity.start : entity.end])} ({entity.type})" for entity in found)
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+
+def bootstrap_intervals(outcomes: Outcomes, resamples: int = RESAMPLES) -> dict[str, Interval]:
+    """The percentile bootstrap over cases, for each score. The same outcomes always give the same intervals."""
+    generator = np.random.default_rng(0)
+    drawn = collections.defaultdict(list)
+    for _ in range(resamples):
+        chosen = generator.integers(len(outcomes), size=len(outcomes))
+        for name, score in outcomes.scores_of(chosen).items():
+            drawn[name].append(score)
+    tail = (1 - CONFIDENCE) / 2
+    return {name: Interval(*np.quantile(scores, [tail, 1 - tail]).tolist()) for name, scores in drawn.items()}
 
 
 def _by_class(labels: Sequence[str], counts: Counts) -> dict[str, ClassScore]:

@@ -14,16 +14,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bertjax.data import rows
-from bertjax.data.labelled import progress, squad
-from bertjax.data.labelled.inputs import Input
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data.labelled import squad
+from bertjax.data.labelled.inputs import Input, InputColumns
 from bertjax.data.labelled.squad import Question
+from bertjax.data.tables.output import ResultColumn
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError, some
-from bertjax.model.head_config import Output
+from bertjax.model.config import Head
+from bertjax.system import progress
 from bertjax.tasks import metrics, outcomes
-from bertjax.tasks.task import Guess, Item, Prediction, Predictor, Settings, Setup, Task, plain, softmax
-from bertjax.text.tokenizer import Span
+from bertjax.tasks.batches import Item
+from bertjax.tasks.metrics import softmax
+from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.task import Guess, Predictor, Setup, Task, TaskSettings, plain
+from bertjax.text.examples import Example, Span, lay_out
 
 if TYPE_CHECKING:
     import jax
@@ -40,10 +44,25 @@ _START, _END = operator.itemgetter(0), operator.itemgetter(1)  # Of a span.
 log = logging.getLogger(__name__)
 
 
-class Window(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class SpanSettings(TaskSettings):
+    doc_stride: int = 128  # The step from one window of a context to the next.
+    max_query_length: int = 64
+    max_answer_length: int = 30
+    n_best: int = 20
+    allow_null: bool = False  # A question may have no answer, as in SQuAD 2.0.
+    null_threshold: float = 0.0  # No answer is given when its score beats the best span's by more than this.
+    tune_threshold: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("doc_stride", "max_query_length", "max_answer_length", "n_best")
+
+
+class ContextWindow(NamedTuple):
     """A question, and as its second text the context's pieces from `start` to `end`."""
 
-    example: rows.Example
+    example: Example
     start: int
     end: int
 
@@ -78,18 +97,19 @@ class Candidate(NamedTuple):
 
 
 class SpanAnswers(Task[Question]):
-    mode = "answer"
-    options = ("top_k", "null_threshold")
-    takes_pairs = True
+    kind = "span"
+    name = "answer"
+    settings_class = SpanSettings
+    unset_keys = ()
+    parts = ("span",)
+    options = (*Task.options, "top_k", "null_threshold")
+    input_columns = InputColumns("question", "context", other_first_fields="text", splits_lines=True)
+    result_columns = {"answer": ResultColumn("predicted_answer")}
     truncates = False
     usual_length = 384
     has_label_column = False
 
-    def keys(self, settings: Settings) -> tuple[str, ...]:
-        of_null_answers = ("allow_null", "null_threshold", "tune_threshold")
-        return ("doc_stride", "max_query_length", "max_answer_length", "n_best", *of_null_answers)
-
-    def read(self, source: Source, data: Data) -> list[Question]:
+    def read(self, source: TableSource, data: ReadOptions) -> list[Question]:
         return squad.read(source, data)
 
     def split_key(self, case: Question) -> str:
@@ -113,8 +133,9 @@ class SpanAnswers(Task[Question]):
             )
         return items
 
-    def output(self, labels: Sequence[str]) -> Output:
-        return Output(size=2, pools=False, name="span", has_dropout=False)  # The original's head has no dropout.
+    def head(self, labels: Sequence[str]) -> Head:
+        """Returns the original's head, which has no dropout."""
+        return Head(2, pools=False, name="span", has_dropout=False, outputs=("start_logits", "end_logits"))
 
     def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
         """The mean of the start's and the end's cross-entropy, each over the tokens of its own window."""
@@ -145,9 +166,6 @@ class SpanAnswers(Task[Question]):
     def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
         return ("f1", "exact_match")
 
-    def score(self, cases: Sequence[Question], found: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
-        return self.compare(cases, found, labels).scores()
-
     def compare(
         self, cases: Sequence[Question], found: Sequence[Prediction], labels: Sequence[str]
     ) -> outcomes.Outcomes:
@@ -158,20 +176,20 @@ class SpanAnswers(Task[Question]):
             confidences=[prediction["probability"] for prediction in found],
         )
 
-    def tune(self, cases: Sequence[Question], found: Sequence[Prediction], settings: Settings) -> Settings:
+    def tune(self, cases: Sequence[Question], found: Sequence[Prediction], settings: SpanSettings) -> SpanSettings:
         if not settings.allow_null:
             return settings
         threshold = best_threshold(cases, found)
         log.info("The null threshold with the best dev F1 is %.4f.", threshold)
         return dataclasses.replace(settings, null_threshold=threshold)
 
-    def decide(self, found: list[Prediction], settings: Settings) -> list[Prediction]:
+    def decide(self, found: list[Prediction], settings: SpanSettings) -> list[Prediction]:
         return [choose(prediction, settings.null_threshold) for prediction in found]
 
     def guess(self, cases: Sequence[Question], labels: Sequence[str]) -> Guess:
         return Guess("giving no answer", "exact_match", lambda _: {"answer": "", "probability": 1.0})
 
-    def prediction_files(self, split: str, settings: Settings) -> list[str]:
+    def prediction_files(self, split: str, settings: SpanSettings) -> list[str]:
         prefix = "" if split == "dev" else f"{split}_"
         return [prefix + name for name, key in _FILES.items() if settings.allow_null or key != "null_odds"]
 
@@ -194,15 +212,15 @@ class SpanAnswers(Task[Question]):
             return Question(given.string("text"), given.string("text_pair"))
         return Question(given.string("question"), given.string("context"))
 
-    def texts(self, parsed: Question) -> list[str]:
+    def input_texts(self, parsed: Question) -> list[str]:
         return [parsed.question, parsed.context]
 
-    def with_options(self, settings: Settings, **options: Any) -> Settings:
+    def with_options(self, settings: SpanSettings, **options: Any) -> SpanSettings:
         """`top_k` adds the list `nbest`. `null_threshold` lets any model give no answer, and replaces a stored one."""
         top_k, threshold = options.get("top_k"), options.get("null_threshold")
         if top_k is not None and top_k < 1:
             raise UserError(f"top_k={top_k} must be at least 1.")
-        if top_k is not None and top_k > Settings.n_best:
+        if top_k is not None and top_k > SpanSettings.n_best:
             settings = dataclasses.replace(settings, n_best=top_k)
         if threshold is not None and math.isnan(threshold):
             raise UserError("null_threshold must be a number.")
@@ -210,7 +228,7 @@ class SpanAnswers(Task[Question]):
             settings = dataclasses.replace(settings, allow_null=True, null_threshold=threshold)
         return settings
 
-    def respond(self, parsed: Sequence[Question], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
+    def results(self, parsed: Sequence[Question], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
         predictions = self.predict(parsed, predictors)
         for prediction in predictions:
             nbest = prediction.pop("nbest")
@@ -219,7 +237,7 @@ class SpanAnswers(Task[Question]):
         return predictions
 
 
-def windows(questions: Sequence[Question], setup: Setup) -> Iterator[tuple[list[Window], list[Span]]]:
+def windows(questions: Sequence[Question], setup: Setup) -> Iterator[tuple[list[ContextWindow], list[Span]]]:
     """For each question, windows that together hold all of its context, and the context's pieces' offsets."""
     tokenizer, settings = setup.tokenizer, setup.settings
     both_texts = setup.room(is_pair=True)
@@ -234,7 +252,7 @@ def windows(questions: Sequence[Question], setup: Setup) -> Iterator[tuple[list[
         cut = []
         for start in range(0, overhang + step, step):
             end = min(start + room, len(context.ids))
-            cut.append(Window(rows.lay_out(tokenizer.template, asked, context.ids[start:end]), start, end))
+            cut.append(ContextWindow(lay_out(tokenizer.template, asked, context.ids[start:end]), start, end))
         yield cut, context.offsets
 
 
@@ -269,7 +287,7 @@ def _gold(question: Question) -> list[str]:
     return [answer.text for answer in question.label or ()]
 
 
-def _check_unanswerable(questions: Sequence[Question], settings: Settings) -> None:
+def _check_unanswerable(questions: Sequence[Question], settings: SpanSettings) -> None:
     unanswerable = [question for question in questions if not question.label]
     if unanswerable and not settings.allow_null:
         raise UserError(
@@ -292,7 +310,7 @@ def _first_answer(question: Question, offsets: Sequence[Span]) -> Pieces | None:
     return None
 
 
-def _label(window: Window, answer: Pieces | None, setup: Setup) -> list[int]:
+def _label(window: ContextWindow, answer: Pieces | None, setup: Setup) -> list[int]:
     """The positions that the window's start and end should point at."""
     if answer is None or answer.first < window.start or answer.last >= window.end:
         null = _null_position(window, setup)
@@ -301,7 +319,7 @@ def _label(window: Window, answer: Pieces | None, setup: Setup) -> list[int]:
     return [answer.first + shift, answer.last + shift]
 
 
-def _null_position(window: Window, setup: Setup) -> int:
+def _null_position(window: ContextWindow, setup: Setup) -> int:
     """The first token, except in a left-to-right model, where only the last has seen the text."""
     return window.example.length - 1 if setup.causal else 0
 
@@ -354,7 +372,9 @@ def _decode(questions: Sequence[Question], predictor: Predictor) -> Iterator[dic
         yield answers | {NO_ANSWER: min(nulls, key=lambda null: null.total)}
 
 
-def _candidates(window: Window, logits: np.ndarray, may_start: np.ndarray, settings: Settings) -> Iterator[Candidate]:
+def _candidates(
+    window: ContextWindow, logits: np.ndarray, may_start: np.ndarray, settings: SpanSettings
+) -> Iterator[Candidate]:
     """Each likely start with each likely end that closely follows it. `logits` [pieces, 2] are of the context."""
     starts, ends = np.argsort(-logits, axis=0, kind="stable")[: settings.n_best].T
     starts = starts[may_start[starts]]
@@ -381,7 +401,7 @@ def _distinct(candidates: Sequence[Candidate], context: str, offsets: Sequence[S
     return best
 
 
-def _best_windows(cut: Sequence[Window]) -> np.ndarray:
+def _best_windows(cut: Sequence[ContextWindow]) -> np.ndarray:
     """For each piece of a context, the window in which it has the most text on both sides."""
     best = np.full(cut[-1].end, -1.0)
     owners = np.zeros(cut[-1].end, int)

@@ -1,37 +1,30 @@
 """A tag for each word, read from its first piece, with as much of the document around it as fits."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bertjax.data import rows
-from bertjax.data.labelled import conll, progress
-from bertjax.data.labelled.conll import Sentence
-from bertjax.data.labelled.inputs import Input
-from bertjax.data.labelled.records import as_list
-from bertjax.data.labelled.sources import Data, Source, names
-from bertjax.data.labelled.tags import OUTSIDE, are_word_classes, entities, entity_tags, usual_spellings
+from bertjax.data.labelled import conll
+from bertjax.data.labelled.conll import OUTSIDE, Sentence, are_word_classes, entities, entity_tags, usual_spellings
+from bertjax.data.labelled.inputs import Input, InputColumns
+from bertjax.data.tables.output import ResultColumn
+from bertjax.data.tables.row import as_list
+from bertjax.data.tables.source import ReadOptions, TableSource, names
 from bertjax.errors import UserError, some
-from bertjax.model.head_config import Output
+from bertjax.model.config import Head
+from bertjax.system import progress
 from bertjax.tasks import outcomes
-from bertjax.tasks.task import (
-    NO_TAG,
-    Grouping,
-    Guess,
-    Item,
-    Prediction,
-    Predictor,
-    Settings,
-    Setup,
-    Tags,
-    Task,
-    softmax,
-)
+from bertjax.tasks.batches import NO_TAG, Item, Tags
+from bertjax.tasks.metrics import softmax
+from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.task import Grouping, Guess, Predictor, Setup, Task, TaskSettings
 from bertjax.text import scripts
-from bertjax.text.tokenizer import Span, Tokenizer
+from bertjax.text.examples import Example, Span, lay_out
+from bertjax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import jax
@@ -40,8 +33,13 @@ if TYPE_CHECKING:
     from bertjax.training.loss import Sums
 
 
-class Window(NamedTuple):
-    example: rows.Example
+@dataclasses.dataclass(frozen=True)
+class TaggingSettings(TaskSettings):
+    document_context: bool = True  # A sentence is tagged with as much of its document around it as fits.
+
+
+class TaggedWindow(NamedTuple):
+    example: Example
     positions: np.ndarray  # Of the words that it tags. Taken in order, the windows tag every word once.
 
 
@@ -53,19 +51,24 @@ class Passage(NamedTuple):
 
 
 class Tagging(Task[Sentence]):
-    mode = "tag"
+    kind = "tagging"
+    name = "tag"
+    settings_class = TaggingSettings
+    parts = ("classifier",)
+    input_columns = InputColumns(other_first_fields="words,tokens")
+    result_columns = {
+        "entities": ResultColumn(element={"type": str, "text": str, "start": int, "end": int}),
+        "tags": ResultColumn("predicted_tags", str),
+    }
     truncates = False
     has_label_column = False
     usual_rate = 5e-5
     usual_epochs = 4.0
 
-    def keys(self, settings: Settings) -> tuple[str, ...]:
-        return ("document_context",)
-
-    def read(self, source: Source, data: Data) -> list[Sentence]:
+    def read(self, source: TableSource, data: ReadOptions) -> list[Sentence]:
         return conll.read(source, data)
 
-    def find_labels(self, splits: Mapping[str, Sequence[Sentence]], data: Data) -> tuple[str, ...]:
+    def find_labels(self, splits: Mapping[str, Sequence[Sentence]], data: ReadOptions) -> tuple[str, ...]:
         """O, then B- and I- for each entity type; or the word classes. `data.labels` may list the types or the tags."""
         used = sorted({tag for sentence in splits["train"] for tag in sentence.label or ()})
         tags = names(data.labels) or used
@@ -114,8 +117,8 @@ class Tagging(Task[Sentence]):
             items.append(Item((window.example,), Tags(label)))
         return items
 
-    def output(self, labels: Sequence[str]) -> Output:
-        return Output(size=len(labels), pools=False)
+    def head(self, labels: Sequence[str]) -> Head:
+        return Head(size=len(labels), pools=False)
 
     def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
         from bertjax.training.loss import cross_entropy
@@ -134,9 +137,6 @@ class Tagging(Task[Sentence]):
 
     def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
         return ("f1", "precision", "recall")
-
-    def score(self, cases: Sequence[Sentence], found: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
-        return self.compare(cases, found, labels).scores()
 
     def compare(
         self, cases: Sequence[Sentence], found: Sequence[Prediction], labels: Sequence[str]
@@ -171,10 +171,10 @@ class Tagging(Task[Sentence]):
         spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
         return Passage(" ".join(words), spans)
 
-    def texts(self, parsed: Passage) -> list[str]:
+    def input_texts(self, parsed: Passage) -> list[str]:
         return [parsed.text]
 
-    def respond(self, parsed: Sequence[Passage], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
+    def results(self, parsed: Sequence[Passage], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
         """An input with a list of `words` instead of a `text` also gets their `tags`, and offsets into them joined."""
         tokenizer = predictors[0].setup.tokenizer
         all_spans, sentences = [], []
@@ -194,7 +194,7 @@ class Tagging(Task[Sentence]):
         return results
 
 
-def windows(sentences: Sequence[Sentence], setup: Setup) -> Iterator[Window]:
+def windows(sentences: Sequence[Sentence], setup: Setup) -> Iterator[TaggedWindow]:
     """One window for each sentence. A sentence that is too long is tagged in parts, each with text on both sides."""
     tokenizer, room = setup.tokenizer, setup.room(is_pair=False)
     for document in _documents(sentences, setup.settings.document_context):
@@ -210,8 +210,8 @@ def windows(sentences: Sequence[Sentence], setup: Setup) -> Iterator[Window]:
                 continue
             centred = start - (room - (stop - start)) // 2
             left = max(0, min(centred, len(ids) - room))
-            example = rows.lay_out(tokenizer.template, ids[left : left + room])
-            yield Window(example, word_starts[first_word:end_word] - left + example.first.start)
+            example = lay_out(tokenizer.template, ids[left : left + room])
+            yield TaggedWindow(example, word_starts[first_word:end_word] - left + example.first.start)
 
 
 def _parts(sentence_bounds: Sequence[int], room: int) -> Iterator[tuple[int, int]]:

@@ -1,29 +1,34 @@
-"""What a task provides. Importing a task does not import JAX, so its loss imports what it needs when it is called.
+"""What a task provides: its data, head, batches, loss, metrics and results.
 
-A *case* is one entry of a data file, such as a sentence or a question, with its label if it has one. It is a named
-tuple with the fields `label`, which may be None, and `where`, for messages; those before `where` identify the data.
-A task turns cases into *items* to train on, and into one *prediction* each.
+A *case* is one entry of a data file, such as a sentence or a question. It is a named tuple with the fields `label`,
+which may be None, and `where`, for messages; the fields before `label` are what the model reads. A task turns cases
+into *items* to train on, and into one prediction each.
+
+Importing a task does not import JAX, so its loss imports what it needs when it is called.
 """
 
 import abc
+import collections
 import dataclasses
+import functools
 import json
 import logging
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from bertjax.data import rows
 from bertjax.data.labelled.inputs import Input
-from bertjax.data.labelled.sources import Data, Source
-from bertjax.data.rows import Example
-from bertjax.errors import UserError
-from bertjax.interop.bundle import Bundle
-from bertjax.interop.score_scale import Scale
-from bertjax.model.head_config import Output
+from bertjax.data.tables.source import ReadOptions, TableSource
+from bertjax.errors import UserError, some
+from bertjax.interop.bundle import Bundle, CrossEncoder
+from bertjax.interop.task_classes import Scale
+from bertjax.model.config import AUTO, Head, HeadOptions
 from bertjax.tasks import outcomes
-from bertjax.tasks.outcomes import Outcomes
+from bertjax.tasks.batches import Batches, BatchPlan, Item
+from bertjax.tasks.outcomes import Outcomes, Scores
+from bertjax.tasks.predicting import InferenceTask, OpenModel, Prediction, Runnable, UnknownCount, computed, in_chunks
+from bertjax.text.examples import Example, lay_out
 from bertjax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -31,31 +36,19 @@ if TYPE_CHECKING:
 
     from bertjax.model.layers import Batch
     from bertjax.training.loss import Sums
+    from bertjax.training.workdir import Workdir
+
 
 MIN_LENGTH = 8
-LONG_TEXTS = ("truncate", "windows")
+_CHARACTERS_PER_TOKEN = 4
 _FEW_TRUNCATED = 0.01  # Of the texts. Clean data has that many long ones, so they get no warning.
+INITIAL_MODEL = "initial_model"  # The baseline that a trained model must beat, or else that one is exported.
 RARE = 0.25  # A class is rare if it has less than this share of the commonest one's examples.
-NO_TAG = -1  # The label of a token that is not trained on.
 
 T = TypeVar("T")
 Case = TypeVar("Case")
-Prediction = dict[str, Any]  # One line of `predict`'s output.
 
 log = logging.getLogger(__name__)
-
-
-class Tags(NamedTuple):
-    """The label of an item whose tokens each have a class."""
-
-    by_token: np.ndarray  # A class, or `NO_TAG`.
-
-
-class Item(NamedTuple):
-    """What `batch_size` counts: a text or pair, one window of a context, or a question with all its choices."""
-
-    examples: tuple[Example, ...]  # Every item of a run has as many, unless they are a long text's windows.
-    label: Any  # An int, a float, or a list or array of either; or else `Tags`.
 
 
 class Grouping(NamedTuple):
@@ -74,37 +67,60 @@ class Guess(NamedTuple):
     predict: Callable[[Any], Prediction]  # For a case.
 
 
+class Baseline(NamedTuple):
+    """A simpler method that a run is scored beside. Of several with one name, the best on dev is reported."""
+
+    name: str
+    predict: Callable[[Sequence[Any]], list[Prediction] | None]  # For a split's cases. None if it cannot answer them.
+
+
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """How text is cut up for a model and how its output is read. Saved with the model. Lengths count pieces."""
+class TaskSettings:
+    """How text is cut up for a model and how its output is read. Lengths count tokens.
+
+    A task's subclass adds fields, which become `task.*` config keys and are saved with the model.
+    """
 
     max_length: int = 128
-    doc_stride: int = 128  # The step from one window of a text to the next.
-    max_query_length: int = 64
-    max_answer_length: int = 30
-    n_best: int = 20
-    allow_null: bool = False  # A question may have no answer, as in SQuAD 2.0.
-    null_threshold: float = 0.0  # No answer is given when its score beats the best span's by more than this.
-    document_context: bool = True  # A sentence is tagged with as much of its document around it as fits.
-    multi_label: bool = False  # A text may have any number of labels.
-    label_threshold: float = 0.5  # It gets those whose probability is above this.
-    long_text: str = "truncate"  # What a classifier does with a text that is longer than `max_length`.
-    max_windows: int = 32  # What lies beyond these is truncated after all. It bounds the memory that one text takes.
 
     def __post_init__(self) -> None:
         if self.max_length < MIN_LENGTH:
             raise UserError(f"max_length={self.max_length} must be at least {MIN_LENGTH}.")
-        for name in ("doc_stride", "max_query_length", "max_answer_length", "n_best", "max_windows"):
-            if getattr(self, name) < 1:
-                raise UserError(f"task.{name}={getattr(self, name)} must be at least 1.")
-        if self.long_text not in LONG_TEXTS:
-            raise UserError(f"task.long_text={self.long_text!r} is not one of {', '.join(LONG_TEXTS)}.")
-        if not 0 < self.label_threshold < 1:
-            raise UserError(f"task.label_threshold={self.label_threshold} is a probability, between 0 and 1.")
 
     @property
     def in_windows(self) -> bool:
-        return self.long_text == "windows"
+        """Whether a long text is read through several windows, in a task that would otherwise truncate it."""
+        return False
+
+    @property
+    def limit(self) -> str:
+        """What a message says that texts are truncated to."""
+        return f"max_length={self.max_length}"
+
+    def idle_fields(self) -> dict[str, str]:
+        """Returns the fields that do nothing under the other settings, each with the setting that it needs."""
+        return {}
+
+    def check_counts(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) < 1:
+                raise UserError(f"task.{name}={getattr(self, name)} must be at least 1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """What a run starts from, for the tasks that take something over from the starting model."""
+
+    model: Bundle  # With the run's own dropout.
+    cases: Sequence[Any]  # The training set.
+    blueprint: Bundle | None  # What a run that has begun will save, without weights. It outranks `model`'s settings.
+    open_model: OpenModel
+
+
+class Adapted(NamedTuple):
+    task: "Task"
+    settings: Any
+    head: HeadOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,11 +129,13 @@ class Setup:
 
     tokenizer: Tokenizer
     labels: tuple[str, ...]
-    settings: Settings
+    settings: Any  # The task's `settings_class`.
     causal: bool = False
     class_weights: tuple[float, ...] = ()  # For the loss: one for each label, or none.
     score_scale: Scale | None = None  # In training, for a regression whose network learns standardised scores.
-    odd_to_longer: bool = False  # See `rows.lay_out`. A CrossEncoder cuts its pairs so.
+    odd_to_longer: bool = False  # See `lay_out`. A CrossEncoder cuts its pairs so.
+    # The examples that `predict` has laid out ahead, by their texts, so that none is tokenised twice.
+    ready: dict[tuple[str, str | None], Example] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
     def __post_init__(self) -> None:
         least = self.tokenizer.template.overhead(is_pair=True) + 2
@@ -129,13 +147,15 @@ class Setup:
 
     def room(self, is_pair: bool) -> int:
         """How many pieces of text fit in an example."""
-        return rows.room(self.tokenizer.template, self.settings.max_length, is_pair)
+        return self.tokenizer.template.room(self.settings.max_length, is_pair)
 
     def example(self, text: str, text_pair: str | None = None) -> Example:
-        """A text or pair, cut to `max_length`."""
+        """Returns a text or pair as the model reads it, cut to `max_length`."""
+        if (text, text_pair) in self.ready:
+            return self.ready[text, text_pair]
         first = self.tokenizer.encode(text).ids
         second = None if text_pair is None else self.tokenizer.encode(text_pair).ids
-        return rows.lay_out(self.tokenizer.template, first, second, self.settings.max_length, self.odd_to_longer)
+        return lay_out(self.tokenizer.template, first, second, self.settings.max_length, self.odd_to_longer)
 
 
 class Predictor(NamedTuple):
@@ -150,170 +170,253 @@ class Predictor(NamedTuple):
         return [self.setup.labels.index(label) for label in labels]
 
 
-class Task(abc.ABC, Generic[Case]):
-    mode: str  # Its name in `predict --task`. Empty if `exported` saves its models as another kind.
-    options: tuple[str, ...] = ()  # Those of `predict` that it takes, besides `max_length` and `ensemble`.
-    takes_pairs = False  # Whether a line of `predict`'s plain text may hold a pair.
-    truncates = True  # False if it reads a long text whole, through windows.
+class Task(InferenceTask, Generic[Case]):
+    """A subclass has a `kind`, `read`, `items`, `head`, `loss`, `predict` and `metrics`, and `score` or `compare`."""
+
+    kind: str  # Its name in `task.kind` and in a saved model. It is the default of `name` too.
+    settings_class: type[TaskSettings] = TaskSettings
+    parts: tuple[str, ...] = ("encoder",)
+    options: tuple[str, ...] = ("max_length", "ensemble")
     usual_length: int | None = None  # For a model from elsewhere, which does not say what it was trained at.
     usual_rate = 2e-5  # For BERT-Base, if the config sets none.
     usual_epochs = 3.0  # Likewise, for a large training set.
+    # The keys that its config leaves for the run to work out. The others of these four get the paper's values.
+    unset_keys: tuple[str, ...] = ("learning_rate", "epochs", "max_length", "class_weights")
+    inherited_keys: tuple[str, ...] = ()  # Its settings that come from the starting model, unless the user sets them.
     has_label_column = True  # Whether `data.label` says where its labels are.
-    couples_rows = False  # See `training.loss.Loss`.
-    settings_class: type[Settings] = Settings  # A subclass's fields become `task.*` keys, and are saved with the model.
+    couples_rows = False  # Whether its loss compares the examples of a batch. See `training.loss.Loss`.
 
-    def variant(self, settings: Settings) -> "Task":
-        """The task that does the work under these settings, if they change what a label is."""
+    def variant(self, settings: Any) -> "Task":
+        """Returns the task that does the work under these settings, which may change what a label is."""
         return self
-
-    def keys(self, settings: Settings) -> tuple[str, ...]:
-        """The `task.*` keys that it uses under these settings, apart from those that its `settings_class` adds."""
-        return ()
 
     # Data
 
     @abc.abstractmethod
-    def read(self, source: Source, data: Data) -> list[Case]:
-        """The cases of one split."""
+    def read(self, source: TableSource, data: ReadOptions) -> list[Case]:
+        """Returns the cases of one split."""
 
-    def find_labels(self, splits: Mapping[str, Sequence[Case]], data: Data) -> tuple[str, ...]:
-        """The names of the head's outputs, if they have any. Refuses a label, in any split, that is not among them."""
+    def find_labels(self, splits: Mapping[str, Sequence[Case]], data: ReadOptions) -> tuple[str, ...]:
+        """Returns the names of the head's outputs, if they have any. Refuses a label that is not among them."""
         return ()
 
     def split_key(self, case: Any) -> Hashable:
-        """What two cases share if one repeats the other. A case that repeats a training example is not scored."""
+        """Returns what two cases share if one repeats the other. A repeat of a training example is not scored."""
         return tuple(plain(str(text)) for text in case[: case._fields.index("label")])
 
     def groupings(self, cases: Sequence[Case]) -> Sequence[Grouping]:
-        """What an automatic dev set should keep together besides repeats, from the best choice down."""
+        """Returns what an automatic dev set should keep together besides repeats, from the best choice down."""
         return ()
 
     def classes_of(self, case: Case) -> Collection[str]:
-        """The classes that a case shows. An automatic dev set has its share of each."""
+        """Returns the classes that a case shows. An automatic dev set has its share of each."""
         return ()
 
     def texts_of(self, case: Any) -> list[str]:
-        """All the texts of a case that the model reads."""
+        """Returns all the texts of a case that the model reads."""
         fields = [value for name, value in list(case._asdict().items())[: case._fields.index("label")] if name != "id"]
         texts = (text for value in fields for text in (value if isinstance(value, tuple) else [value]))
         return [text for text in texts if isinstance(text, str)]
 
-    def describe(self, cases: Sequence[Case], labels: Sequence[str]) -> None:  # noqa: B027
+    def describe(self, cases: Sequence[Case], labels: Sequence[str]) -> None:
         """Logs what a user should know of the training set, such as its classes."""
 
-    def facts(self, cases: Sequence[Case], data: Data) -> dict[str, Any]:
-        """What the saved model records of its training set, beside its settings."""
-        return {}
-
     def balanced_weights(self, cases: Sequence[Case], labels: Sequence[str]) -> tuple[float, ...] | None:
-        """What `class_weights=balanced` comes to on a training set. None if its loss takes no class weights."""
+        """Returns what `class_weights=balanced` comes to on a training set, or None if the loss takes no weights."""
         return None
 
     def weights_for_rare_classes(self, cases: Sequence[Case], labels: Sequence[str]) -> tuple[float, ...]:
-        """The class weights of a config that sets none. There are none unless a class is rare."""
+        """Returns the class weights of a config that sets none. There are none unless a class is rare."""
         return ()
 
     def score_scale(self, cases: Sequence[Case], labels: Sequence[str]) -> Scale | None:
-        """That of a training set's scores, if the task is a regression."""
+        """Returns the mean and spread of a training set's scores, if the task is a regression."""
         return None
 
+    # The starting model
+
+    def is_trained_for(self, model: Bundle) -> bool:
+        """Whether a starting model does this task already. Its length is then kept, and its score is one to beat."""
+        return False
+
+    def inherited(self, model: Bundle) -> dict[str, Any]:
+        """Returns the starting model's values for those of `inherited_keys` that it has."""
+        return {}
+
     def adapted_tokenizer(self, tokenizer: Tokenizer, cases: Sequence[Case]) -> Tokenizer:
-        """The starting model's tokenizer, as the task trains with it and exports it."""
+        """Returns the starting model's tokenizer as the task trains with it and exports it."""
         return tokenizer
+
+    def adapt(self, start: Start, settings: Any, head: HeadOptions) -> Adapted:
+        """Returns the task, settings and head that suit the starting model. The head's pooling is no longer "auto"."""
+        config = start.model.config
+        if head.pooling == "cls" and config.causal:
+            raise UserError("head.pooling=cls would read a token that sees nothing in a left-to-right model. Use last.")
+        if head.pooling != AUTO:
+            return Adapted(self, settings, head)
+        # ModernBERT's recipe never trains the first token to stand for a text.
+        both_ways = "mean" if config.pre_norm else "cls"
+        return Adapted(self, settings, dataclasses.replace(head, pooling="last" if config.causal else both_ways))
+
+    # Training
+
+    def training_cases(self, start: Start, settings: Any, batch_size: int, workdir: "Workdir") -> Sequence[Case]:
+        """Returns the cases to train on, with whatever the task adds, such as mined negatives. All hosts call it."""
+        return start.cases
 
     @abc.abstractmethod
     def items(self, cases: Sequence[Case], setup: Setup) -> list[Item]:
-        """What training takes from these cases."""
+        """Returns what training takes from these cases."""
 
-    # Head and loss
+    def batches(self, items: Sequence[Item], plan: BatchPlan, setup: Setup) -> Batches:
+        return Batches(items, plan)
 
     @abc.abstractmethod
-    def output(self, labels: Sequence[str]) -> Output:
-        """The last layer of its head."""
+    def head(self, labels: Sequence[str]) -> Head:
+        """Returns what goes on top of the encoder."""
 
     @abc.abstractmethod
     def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
-        """Training minimises the sum called "loss", and logs any others.
+        """Returns named sums. Training minimises the mean of the one called "loss", and logs the others.
 
-        `logits` are [rows, examples, outputs] if the head pools, or else [rows, length, outputs]. The batch has the
-        items' `labels` and `weights`: [rows, length] for tags, and otherwise [rows, items, ...].
+        `logits` are [rows, examples, ...] if the head pools, or else [rows, length, ...]. The batch has the items'
+        `labels` and `weights`: [rows, length, ...] for `Tags`, and otherwise [rows, items, ...].
         """
 
     def loss_has_scale(self, labels: Sequence[str]) -> bool:
         """Whether a large loss means that training has blown up. A squared error is as large as its labels make it."""
         return True
 
+    def saved_facts(self, cases: Sequence[Case], data: ReadOptions) -> dict[str, Any]:
+        """Returns what the saved model records of its training set, beside its settings."""
+        return {}
+
+    def card_recipe(self, settings: Any) -> dict[str, Any]:
+        """Returns more entries for the recipe on the model's card. None may hold a path."""
+        return {}
+
     def exported(self, bundle: Bundle) -> Bundle:
-        """A trained model as it is saved."""
+        """Returns a trained model as it is saved."""
         return bundle
 
     # Evaluation
 
     @abc.abstractmethod
     def predict(self, cases: Sequence[Case], predictors: Sequence[Predictor]) -> list[Prediction]:
-        """One prediction for each case, in order."""
+        """Returns one prediction for each case, in order. Several predictors are an ensemble."""
 
     @abc.abstractmethod
     def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
-        """The scores that a sweep may choose its best trial by. More is better."""
+        """Returns the names of the scores that may choose the best trial or step. More is better."""
 
     def preferred_metric(self, cases: Sequence[Case], labels: Sequence[str]) -> str:
-        """The one of those that suits a training set, if the config names none."""
+        """Returns the metric that suits a training set, for a config that names none."""
         return self.metrics(labels)[0]
 
-    @abc.abstractmethod
     def score(self, cases: Sequence[Case], found: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
-        """Those metrics, and any others."""
+        """Returns the `metrics` of these predictions, and any other scores."""
+        return self.compare(cases, found, labels).scores()
 
     def compare(self, cases: Sequence[Case], found: Sequence[Prediction], labels: Sequence[str]) -> Outcomes:
-        """How each case went, for `evaluate` and `report`. Its scores are those of `score`."""
+        """Returns how each case went, from which `evaluate` and `report` take intervals and mistakes."""
         return outcomes.Rescored(cases, found, lambda cases, found: self.score(cases, found, labels))
 
-    def tune(self, cases: Sequence[Case], found: Sequence[Prediction], settings: Settings) -> Settings:
-        """For `task.tune_threshold`: the settings that score best on dev."""
+    def tune(self, cases: Sequence[Case], found: Sequence[Prediction], settings: Any) -> Any:
+        """Returns the settings that score best on dev, for `task.tune_threshold`."""
         return settings
 
-    def decide(self, found: list[Prediction], settings: Settings) -> list[Prediction]:
-        """The predictions again, under tuned settings."""
+    def decide(self, found: list[Prediction], settings: Any) -> list[Prediction]:
+        """Returns the predictions again, under tuned settings."""
         return found
 
     def guess(self, cases: Sequence[Case], labels: Sequence[str]) -> Guess | None:
-        """What the training set's labels alone would answer."""
+        """Returns what the training set's labels alone would answer."""
         return None
 
-    def prediction_files(self, split: str, settings: Settings) -> list[str]:
-        """The names of a run's files for one split. Each has a line of JSON, or an entry, for each case."""
+    def baselines(self, start: Start, settings: Any) -> Iterable[Baseline]:
+        return ()
+
+    def review_scores(self, dev: Scores, baselines: Mapping[str, Scores]) -> None:
+        """Warns of what a finished run's dev scores show, beside those of its baselines."""
+
+    def prediction_files(self, split: str, settings: Any) -> list[str]:
+        """Returns the names of a run's files for one split. Each has a line of JSON, or an entry, for each case."""
         return [f"{split}_predictions.jsonl"]
 
     def file_text(self, name: str, cases: Sequence[Case], found: Sequence[Prediction]) -> str:
-        """The contents of one of those files."""
-        return "".join(json.dumps(prediction) + "\n" for prediction in found)
+        """Returns the contents of one of the `prediction_files`."""
+        return "".join(json.dumps(prediction, default=np.ndarray.tolist) + "\n" for prediction in found)
 
     def from_files(self, cases: Sequence[Case], texts: Mapping[str, str]) -> list[Prediction]:
-        """The predictions again, from the contents of a split's files by name."""
+        """Returns the predictions again, from the contents of a split's files by name."""
         (text,) = texts.values()
         return [json.loads(line) for line in text.split("\n") if line]
 
     # The `predict` command
 
-    @abc.abstractmethod
     def parse(self, given: Input) -> Any:
-        """One of `predict`'s inputs, as `texts` and `respond` take it: usually a case. Refuses a bad one."""
+        return Text(*given.texts())
 
-    @abc.abstractmethod
-    def texts(self, parsed: Any) -> list[str]:
-        """The text or pair that the model reads for an input; of several, the longest."""
+    def input_texts(self, parsed: Any) -> list[str]:
+        """Returns the text or pair that the model reads for a parsed input. Of several, it is the longest."""
+        return self.texts_of(parsed)
 
-    def with_options(self, settings: Settings, **options: Any) -> Settings:
-        """A model's settings as `predict`'s options change them. Refuses a bad option."""
+    def with_options(self, settings: Any, **options: Any) -> Any:
+        """Returns a model's settings as `predict`'s options change them. Refuses a bad option."""
         return settings
 
-    def respond(self, parsed: Sequence[Any], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
-        """`predict`'s results, one for each input."""
+    def results(self, parsed: Sequence[Any], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
+        """Returns what `predict` writes for these inputs."""
         return self.predict(parsed, predictors)
 
+    def predictors(self, models: Sequence[Runnable], max_length: int | None = None, **options: Any) -> list[Predictor]:
+        """Returns saved models as an ensemble for `predict`."""
+        members: list[Predictor] = []
+        for number, model in enumerate(models, 1):
+            name = f"Model {number}" if len(models) > 1 else "This model"
+            members.append(self._predictor(model, name, max_length, options))
+            labels, first_labels = members[-1].setup.labels, members[0].setup.labels
+            if sorted(labels) != sorted(first_labels):
+                raise UserError(
+                    f"{name} has the labels {some(labels)}, and model 1 has {some(first_labels)}. "
+                    "The models of an ensemble need the same labels."
+                )
+        return members
 
-def pick(kind: type[T], values: Mapping[str, Any], **overrides: Any) -> T:
+    def stream(
+        self,
+        model: Runnable,
+        inputs: Iterable[Input],
+        max_length: int | None = None,
+        ensemble: Sequence[Runnable] = (),
+        **options: Any,
+    ) -> Iterator[Prediction]:
+        members = self.predictors([model, *ensemble], max_length, **options)
+        task = self.variant(members[0].setup.settings)
+        if task.truncates and not members[0].setup.settings.in_windows:
+            return _stream_truncated(task, model, inputs, members, options)
+        return _stream_whole(task, model, inputs, members, options)
+
+    def _predictor(self, model: Runnable, name: str, max_length: int | None, options: Mapping[str, Any]) -> Predictor:
+        bundle, saved = model.bundle, model.bundle.task
+        if saved is None or saved.kind != self.kind:
+            raise UserError(f"{name} has no {self.kind} head. Fine-tune it first, or leave --task out.")
+        scoring = bundle.cross_encoder or CrossEncoder()
+        if problem := scoring.unfollowed(len(saved.labels)):
+            raise UserError(
+                f"{name} is a CrossEncoder with {problem}, which bertjax cannot follow. Run it with "
+                "sentence-transformers."
+            )
+        length = bundle.length_limit(max_length, bundle.own_length or self.usual_length)
+        settings = self.with_options(from_fields(self.settings_class, saved.settings, max_length=length), **options)
+        setup = Setup(
+            bundle.tokenizer, saved.labels, settings, bundle.config.causal, odd_to_longer=bool(bundle.cross_encoder)
+        )
+        logits = functools.partial(model.network.task_logits, self.head(saved.labels))
+        return Predictor(setup, lambda examples: [scoring.activate(values) for values in logits(examples)])
+
+
+def from_fields(kind: type[T], values: Mapping[str, Any], **overrides: Any) -> T:
     """A dataclass from the entries of `values` that are its fields."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     picked = {name: value for name, value in values.items() if name in names}
@@ -330,16 +433,63 @@ def report_truncation(items: Sequence[Item], setup: Setup, advice: str = "") -> 
     log_truncation(len(cut), len(items), "training", setup.settings, advice)
 
 
-def log_truncation(cut: int, total: int, split: str, settings: Settings, advice: str = "") -> None:
+def log_truncation(cut: int, total: int, split: str, settings: TaskSettings, advice: str = "") -> None:
     if not cut:
         return
-    limit = f"max_length={settings.max_length}"
-    if settings.in_windows:
-        limit = f"task.max_windows={settings.max_windows} windows of {limit}"
-    message = f"{cut:,} of {total:,} {split} texts ({cut / total:.1%}) are truncated to {limit}. {advice}".strip()
+    message = (
+        f"{cut:,} of {total:,} {split} texts ({cut / total:.1%}) are truncated to {settings.limit}. {advice}".strip()
+    )
     log.log(logging.WARNING if cut > _FEW_TRUNCATED * total else logging.INFO, "%s", message)
 
 
-def softmax(logits: np.ndarray) -> np.ndarray:
-    weights = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+class Text(NamedTuple):
+    text: str
+    text_pair: str | None = None
+    label: str | float | tuple[str, ...] | None = None  # A class, a score, or all the labels that apply.
+    where: str = ""
+
+
+def _stream_truncated(
+    task: Task, model: Runnable, inputs: Iterable[Input], members: list[Predictor], options: Mapping[str, Any]
+) -> Iterator[Prediction]:
+    """Answers inputs that are cut to `max_length`. Each is laid out ahead, to size the chunks and report the cuts."""
+    setup = members[0].setup
+    waiting: collections.deque[Any] = collections.deque()
+
+    def texts_of(parsed: Any) -> tuple[str, str | None]:
+        text, *second = task.input_texts(parsed)
+        return text, next(iter(second), None)
+
+    def lay_out_ahead(given: Input) -> tuple[str, Example]:
+        waiting.append(task.parse(given))
+        return given.where, setup.example(*texts_of(waiting[-1]))
+
+    def compute(chunk: list[Example]) -> list[Prediction]:
+        parsed = [waiting.popleft() for _ in chunk]
+        setup.ready.clear()
+        setup.ready.update(zip(map(texts_of, parsed), chunk, strict=True))
+        return task.results(parsed, members, **options)
+
+    return computed(model, map(lay_out_ahead, inputs), compute)
+
+
+def _stream_whole(
+    task: Task, model: Runnable, inputs: Iterable[Input], members: list[Predictor], options: Mapping[str, Any]
+) -> Iterator[Prediction]:
+    """Answers inputs that are read through windows. Their characters size the chunks."""
+    setup = members[0].setup
+    unknown = UnknownCount(setup.tokenizer)
+    members[0] = members[0]._replace(logits=unknown.watching(members[0].logits))
+
+    def estimated_tokens(parsed: Any) -> int:
+        characters = sum(map(len, task.input_texts(parsed)))
+        return setup.tokenizer.template.overhead(is_pair=False) + characters // _CHARACTERS_PER_TOKEN
+
+    cut = total = 0
+    for chunk in in_chunks(map(task.parse, inputs), estimated_tokens, model.chunk_tokens):
+        for result in task.results(chunk, members, **options):
+            total += 1
+            cut += bool(result.get("truncated"))
+            yield result
+    log_truncation(cut, total, "input", setup.settings)
+    unknown.report()

@@ -1,39 +1,70 @@
 """What the tasks share that judge a whole text or pair: classification, regression and multi-label classification."""
 
-import abc
+import dataclasses
 import logging
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.data.labelled import progress
-from bertjax.data.labelled.inputs import Input
-from bertjax.data.labelled.sources import Data, Source
-from bertjax.data.rows import Example
+from bertjax.data.labelled.inputs import PAIR_SEPARATOR, Input, InputColumns
+from bertjax.data.tables import NO_PAIR
+from bertjax.data.tables.output import ResultColumn
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError, some
-from bertjax.model.head_config import Output
+from bertjax.interop.bundle import Bundle
+from bertjax.model.config import Head
+from bertjax.system import progress
 from bertjax.tasks import windows
-from bertjax.tasks.outcomes import Outcomes
-from bertjax.tasks.task import Grouping, Item, Prediction, Predictor, Settings, Setup, Task, plain, report_truncation
+from bertjax.tasks.batches import Batches, BatchPlan, Item
+from bertjax.tasks.predicting import Prediction, Runnable
+from bertjax.tasks.task import Grouping, Predictor, Setup, Task, TaskSettings, Text, plain, report_truncation
+from bertjax.text.examples import Example
 
 MAX_CLASSES = 10_000
-
+LONG_TEXTS = ("truncate", "windows")
 _CLASSES_SHOWN = 30
 
 log = logging.getLogger(__name__)
 
 
-class Text(NamedTuple):
-    text: str
-    text_pair: str | None = None
-    label: str | float | tuple[str, ...] | None = None  # A class, a score, or all the labels that apply.
-    where: str = ""
+@dataclasses.dataclass(frozen=True)
+class TextSettings(TaskSettings):
+    multi_label: bool = False  # A text may have any number of labels.
+    label_threshold: float = 0.5  # It gets those whose probability is above this.
+    tune_threshold: bool = False
+    long_text: str = "truncate"  # What is done with a text that is longer than `max_length`.
+    doc_stride: int = 128  # The step from one window of a text to the next.
+    max_windows: int = 32  # What lies beyond these is truncated after all. It bounds the memory that one text takes.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("doc_stride", "max_windows")
+        if self.long_text not in LONG_TEXTS:
+            raise UserError(f"task.long_text={self.long_text!r} is not one of {', '.join(LONG_TEXTS)}.")
+        if not 0 < self.label_threshold < 1:
+            raise UserError(f"task.label_threshold={self.label_threshold} is a probability, between 0 and 1.")
+
+    @property
+    def in_windows(self) -> bool:
+        return self.long_text == "windows"
+
+    @property
+    def limit(self) -> str:
+        return f"task.max_windows={self.max_windows} windows of {super().limit}" if self.in_windows else super().limit
+
+    def idle_fields(self) -> dict[str, str]:
+        idle: dict[str, str] = {}
+        if not self.multi_label:
+            idle |= dict.fromkeys(("label_threshold", "tune_threshold"), "task.multi_label=True")
+        if not self.in_windows:
+            idle |= dict.fromkeys(("doc_stride", "max_windows"), "task.long_text=windows")
+        return idle
 
 
-class Reading(NamedTuple):
+class TextLogits(NamedTuple):
     """What one model made of some texts."""
 
     logits: np.ndarray  # [texts, outputs]
@@ -41,12 +72,16 @@ class Reading(NamedTuple):
 
 
 class TextTask(Task[Text]):
-    mode = "classify"
-    takes_pairs = True
-
-    def keys(self, settings: Settings) -> tuple[str, ...]:
-        of_windows = ("doc_stride", "max_windows") if settings.in_windows else ()
-        return ("multi_label", "long_text", *of_windows)
+    kind = "classification"
+    name = "classify"
+    settings_class = TextSettings
+    parts = ("classifier",)
+    input_columns = InputColumns(splits_lines=True)
+    result_columns = {
+        "label": ResultColumn("predicted_label"),
+        "labels": ResultColumn("predicted_labels", str, joined=True),
+        "score": ResultColumn("predicted_score"),
+    }
 
     def split_key(self, case: Text) -> Hashable:
         return text_key(case)
@@ -54,27 +89,44 @@ class TextTask(Task[Text]):
     def groupings(self, cases: Sequence[Text]) -> Sequence[Grouping]:
         return pair_groupings(cases)
 
-    def facts(self, cases: Sequence[Text], data: Data) -> dict[str, Any]:
+    def saved_facts(self, cases: Sequence[Text], data: ReadOptions) -> dict[str, Any]:
         are_pairs = {case.text_pair is not None for case in cases}
         return {
             "takes_pairs": are_pairs.pop() if len(are_pairs) == 1 else None,  # None if it has seen both forms.
             "columns": {"text": data.text, "text_pair": data.text_pair, "label": data.label},
         }
 
-    def output(self, labels: Sequence[str]) -> Output:
-        return Output(size=len(labels), pools=True)
+    def head(self, labels: Sequence[str]) -> Head:
+        return Head(size=len(labels), pools=True)
 
-    @abc.abstractmethod
-    def compare(self, cases: Sequence[Text], found: Sequence[Prediction], labels: Sequence[str]) -> Outcomes: ...
+    def batches(self, items: Sequence[Item], plan: BatchPlan, setup: Setup) -> Batches:
+        has_windows = any(len(item.examples) > 1 for item in items)
+        return windows.WindowBatches(items, plan) if has_windows else Batches(items, plan)
 
-    def score(self, cases: Sequence[Text], found: Sequence[Prediction], labels: Sequence[str]) -> dict[str, float]:
-        return self.compare(cases, found, labels).scores()
+    def columns_for(self, bundle: Bundle) -> InputColumns:
+        saved = bundle.task.settings if bundle.task else {}
+        columns, takes_pairs = saved.get("columns", {}), saved.get("takes_pairs")
+        return InputColumns(
+            first_column=columns.get("text", ""),
+            second_column=NO_PAIR if takes_pairs is False else columns.get("text_pair", ""),
+            splits_lines=takes_pairs is not False,
+            needs_pair=bool(takes_pairs),
+        )
 
-    def parse(self, given: Input) -> Text:
-        return Text(*given.texts())
+    def predictors(self, models: Sequence[Runnable], max_length: int | None = None, **options: Any) -> list[Predictor]:
+        members = super().predictors(models, max_length, **options)
+        for number, member in enumerate(members, 1):
+            if member.setup.settings.multi_label != members[0].setup.settings.multi_label:
+                raise UserError(
+                    f"Of models 1 and {number}, only one is multi-label. An ensemble's models must agree in that."
+                )
+        return members
 
-    def texts(self, parsed: Text) -> list[str]:
-        return [parsed.text] if parsed.text_pair is None else [parsed.text, parsed.text_pair]
+    def stream(self, model: Runnable, inputs: Iterable[Input], *given: Any, **options: Any) -> Iterator[Prediction]:
+        trained_on_pairs = model.bundle.task.settings.get("takes_pairs") if model.bundle.task else None
+        if trained_on_pairs is not None:  # A model from elsewhere does not say.
+            inputs = _checking_pairs(inputs, trained_on_pairs)
+        return super().stream(model, inputs, *given, **options)
 
 
 def text_key(case: Text) -> tuple[str, ...]:
@@ -95,7 +147,7 @@ def pair_groupings(cases: Sequence[Text]) -> Sequence[Grouping]:
     )
 
 
-def check_texts(cases: Sequence[Text], source: Source, data: Data) -> None:
+def check_texts(cases: Sequence[Text], source: TableSource, data: ReadOptions) -> None:
     if cases and not any(case.text for case in cases):
         raise UserError(f"The column {data.text!r} of {source} is empty. Name another with --config.data.text=NAME.")
     if empty := [case.where for case in cases if "" in (case.text, case.text_pair)]:
@@ -140,12 +192,12 @@ def items(cases: Sequence[Text], targets: Sequence[Any], setup: Setup) -> list[I
     return made
 
 
-def read_with(predictor: Predictor, cases: Sequence[Text], are_scores: bool = False) -> Reading:
+def read_with(predictor: Predictor, cases: Sequence[Text], are_scores: bool = False) -> TextLogits:
     by_case = [_examples(case, predictor.setup) for case in progress.logged(cases, "Tokenising", len(cases))]
     by_example = np.stack(predictor.logits([example for examples in by_case for example in examples]))
     boundaries = np.cumsum([len(examples) for examples in by_case])[:-1]
     logits = np.stack([windows.pool(of_case, are_scores) for of_case in np.split(by_example, boundaries)])
-    return Reading(logits, [_notes(examples, predictor.setup.settings) for examples in by_case])
+    return TextLogits(logits, [_notes(examples, predictor.setup.settings) for examples in by_case])
 
 
 def _examples(case: Text, setup: Setup) -> tuple[Example, ...]:
@@ -154,8 +206,25 @@ def _examples(case: Text, setup: Setup) -> tuple[Example, ...]:
     return (setup.example(case.text, case.text_pair),)
 
 
-def _notes(examples: Sequence[Example], settings: Settings) -> Prediction:
+def _notes(examples: Sequence[Example], settings: TextSettings) -> Prediction:
     notes = {"windows": len(examples)} if settings.in_windows else {}
     if examples[-1].dropped:
         notes["truncated"] = examples[-1].dropped
     return notes
+
+
+def _checking_pairs(inputs: Iterable[Input], trained_on_pairs: bool) -> Iterator[Input]:
+    """Passes the inputs on, with a warning at the first that is not of the form that the model learned from."""
+    has_warned = False
+    for given in inputs:
+        if not has_warned and (len(given.texts()) == 2) != trained_on_pairs:
+            has_warned = True
+            if trained_on_pairs:
+                log.warning(
+                    "%s is a single text, and this model was trained on pairs, so its result will mean little. Give "
+                    "the second text as text_pair, or after %r on a line of plain text.",
+                    *(given.where, PAIR_SEPARATOR),
+                )
+            else:
+                log.warning("%s is a pair of texts, and this model was trained on single ones.", given.where)
+        yield given

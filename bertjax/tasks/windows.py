@@ -1,4 +1,4 @@
-"""Classifying a text that is longer than the model can read at once.
+"""Classifying a text that is longer than the model can read at once, under `task.long_text=windows`.
 
 The text is cut into overlapping *windows*, each an example of its own. The model gives each window its logits, and
 those are pooled into the text's. Training takes its loss after the pooling, so a window that says nothing about the
@@ -9,13 +9,16 @@ every window gets a gradient. A regression's scores are averaged. A text of one 
 """
 
 import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bertjax.data import rows
-from bertjax.data.rows import Example
+from bertjax.data.rows import Layout
+from bertjax.tasks.batches import LENGTH_MULTIPLE, Batches, BatchPlan, Item, label_arrays
 from bertjax.tasks.task import Setup
+from bertjax.text.examples import Example, lay_out
 
 if TYPE_CHECKING:
     import jax
@@ -29,7 +32,7 @@ def cut(setup: Setup, text: str, text_pair: str | None = None) -> tuple[Example,
     template, settings = setup.tokenizer.template, setup.settings
     first = setup.tokenizer.encode(text).ids
     second = None if text_pair is None else setup.tokenizer.encode(text_pair).ids
-    whole = rows.lay_out(template, first, second)
+    whole = lay_out(template, first, second)
     if whole.length <= settings.max_length:
         return (whole,)
 
@@ -45,11 +48,11 @@ def cut(setup: Setup, text: str, text_pair: str | None = None) -> tuple[Example,
     for start in starts:
         stretch = moving[start : start + width]
         if second is None:
-            windows.append(rows.lay_out(template, stretch))
+            windows.append(lay_out(template, stretch))
         elif first_moves:
-            windows.append(rows.lay_out(template, stretch, fixed))
+            windows.append(lay_out(template, stretch, fixed))
         else:
-            windows.append(rows.lay_out(template, fixed, stretch))
+            windows.append(lay_out(template, fixed, stretch))
     unread = len(moving[starts[-1] + width :]) + len(shorter) - len(fixed)
     windows[-1] = dataclasses.replace(windows[-1], dropped=unread)
     return tuple(windows)
@@ -85,3 +88,61 @@ def pool_batch(logits: "jax.Array", owners: "jax.Array", are_scores: bool) -> "j
         return tops + jnp.log(jnp.where(counts > 0, means, 1))
 
     return jax.vmap(one_group)(logits, owners)
+
+
+class WindowBatches(Batches):
+    """Batches in which an item has as many examples as its text has windows.
+
+    A text's loss needs all its windows, so they must meet on one device and in one micro-batch. One long row would do
+    that, but attention costs the square of its length. So rows keep their length and come in *groups*, each with enough
+    rows for the longest text. Arrays are [groups, rows, ...], and the step splits a batch only along its first axis.
+
+    Wherever `Batches` counts rows, this counts groups. A batch also has `owners`, which `pool_batch` describes.
+    """
+
+    def __init__(self, items: Sequence[Item], plan: BatchPlan):
+        self.rows_per_group = max(len(item.examples) for item in items)
+        super().__init__(items, plan)
+
+    def from_step(self, start: int, multiple: int) -> Iterator[dict[str, np.ndarray]]:
+        counts = self.row_counts(multiple).tolist()
+        for step in range(start, self.steps):
+            yield self._arrays(self._groups(step), counts[step])
+
+    def _choose_layout(self) -> Layout:
+        lengths = [example.length for item in self._items for example in item.examples]
+        length = rows.round_up(max(lengths), LENGTH_MULTIPLE)
+        return Layout(length, slots=self._slots(length, float(np.mean(lengths))) if self._plan.packing else 1)
+
+    def _rows_in(self, step: int) -> int:
+        return len(self._groups(step))
+
+    def _groups(self, step: int) -> list[list[list[Item]]]:
+        """Each group's *shares*. A share is one long text with a row for each window, or short texts in one row."""
+        items = [self._items[index] for index in self.members(step)]
+        short = [item for item in items if len(item.examples) == 1]
+        short_rows = rows.pack([item.examples[0].length for item in short], lambda _: self.layout)
+        shares = [[short[index] for index in row.members] for row in short_rows]
+        shares += [[item] for item in items if len(item.examples) > 1]
+        row_counts = [len(share[0].examples) for share in shares]
+        group_layout = Layout(self.rows_per_group, slots=self.rows_per_group)
+        return [[shares[index] for index in group.members] for group in rows.pack(row_counts, lambda _: group_layout)]
+
+    def _arrays(self, groups: Sequence[Sequence[Sequence[Item]]], count: int) -> dict[str, np.ndarray]:
+        height, slots = self.rows_per_group, self.layout.slots
+        examples: list[list[Example]] = [[] for _ in range(len(groups) * height)]
+        owners = np.full((count, height, slots), -1, np.int32)
+        for group, shares in enumerate(groups):
+            first_row = owner = 0
+            for share in shares:
+                for slot, item in enumerate(share):
+                    for row, window in enumerate(item.examples, first_row):
+                        examples[group * height + row].append(window)
+                        owners[group, row, slot] = owner
+                    owner += 1
+                first_row += len(share[0].examples)
+
+        by_row = rows.arrays(examples, count * height, self.layout)
+        batch = {name: values.reshape(count, height, -1) for name, values in by_row.items()}
+        texts = [[item for share in shares for item in share] for shares in groups]
+        return batch | {"owners": owners.reshape(count, -1)} | label_arrays(texts, count, height * slots)

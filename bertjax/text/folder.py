@@ -12,8 +12,7 @@ from typing import Any
 from bertjax.errors import UserError
 from bertjax.system import files
 from bertjax.text import tokenizer_file
-from bertjax.text.added_tokens import AddedToken
-from bertjax.text.tokenizer import SpecialTokens, Tokenizer
+from bertjax.text.tokenizer import AddedToken, SpecialTokens, Tokenizer
 from bertjax.text.tokenizer_file import Json, Unusable
 
 SETTINGS = "tokenizer_config.json"

@@ -11,17 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bertjax.text.added_tokens import AddedToken
+from bertjax.errors import UserError
+from bertjax.text.examples import Encoding, Span, Template, lay_out, padded_batch
 
 MAX_PIECES = 1 << 21
 UNUSED = re.compile(r"\[unused\d+\]")  # An entry that only keeps a place for a later word.
-
-Span = tuple[int, int]  # Characters: text[start:end].
-
-
-class Encoding(NamedTuple):
-    ids: list[int]
-    offsets: list[Span]  # Where in the text each piece came from.
 
 
 class SpecialTokens(NamedTuple):
@@ -39,30 +33,38 @@ ROBERTA_TOKENS = SpecialTokens("<pad>", "<unk>", "<s>", "</s>", "<mask>")
 
 
 @dataclasses.dataclass(frozen=True)
-class Template:
-    """The special tokens around one text or a pair. BERT's are [CLS] A [SEP] and [CLS] A [SEP] B [SEP].
+class AddedToken:
+    """The fields are those of tokenizer.json."""
 
-    The first token of `before` stands for the whole example. The second text of a pair, and the tokens after it, have
-    the token type `second_type`; every other token has type 0.
-    """
-
-    before: tuple[int, ...]
-    between: tuple[int, ...]
-    after: tuple[int, ...]
-    second_type: int = 1
-
-    @classmethod
-    def as_in_bert(cls, cls_id: int, sep_id: int) -> "Template":
-        return cls(before=(cls_id,), between=(sep_id,), after=(sep_id,))
+    id: int
+    content: str
+    single_word: bool = False  # Whether it is passed over inside a word.
+    lstrip: bool = False  # Whether it swallows the spaces before it.
+    rstrip: bool = False
+    normalized: bool = False  # Whether it is sought in the normalised text.
+    special: bool = True  # Whether it stands for no text.
 
     @classmethod
-    def as_in_roberta(cls, cls_id: int, sep_id: int) -> "Template":
-        return cls(before=(cls_id,), between=(sep_id, sep_id), after=(sep_id,), second_type=0)
+    def from_json(cls, piece_id: int, fields: Mapping[str, Any]) -> "AddedToken":
+        special = bool(fields.get("special", False))
+        return cls(
+            int(piece_id),
+            str(fields["content"]),
+            single_word=bool(fields.get("single_word", False)),
+            lstrip=bool(fields.get("lstrip", False)),
+            rstrip=bool(fields.get("rstrip", False)),
+            normalized=bool(fields.get("normalized", not special)),
+            special=special,
+        )
 
-    def overhead(self, is_pair: bool) -> int:
-        """How many special tokens an example has."""
-        count = len(self.before) + len(self.after)
-        return count + len(self.between) if is_pair else count
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def options(self) -> dict[str, Any]:
+        """The fields without the id, as `tokenizers.AddedToken` and tokenizer_config.json take them."""
+        fields = self.to_json()
+        del fields["id"]
+        return fields
 
 
 class Tokenizer(abc.ABC):
@@ -98,6 +100,25 @@ class Tokenizer(abc.ABC):
 
     def tokens(self, ids: Iterable[int]) -> list[str]:
         return [self.pieces[index] for index in ids]
+
+    def batch(self, texts: Iterable[str | Sequence[str]], length: int | None = None) -> dict[str, np.ndarray]:
+        """Returns `input_ids`, `attention_mask` and `token_type_ids` for texts or pairs, as transformers gives them.
+
+        Rows are padded to the longest text. With a `length` they are cut or padded to that, so that `jax.jit` compiles
+        only once.
+        """
+        if isinstance(texts, str):
+            raise UserError("batch takes a list of texts, and this is one string. Put it in a list.")
+        examples = []
+        for number, given in enumerate(texts, 1):
+            parts: Any = given if isinstance(given, tuple | list) else [given]
+            if len(parts) not in (1, 2) or not all(isinstance(text, str) for text in parts):
+                raise UserError(f"Text {number} should be a string or a pair of strings, and is {given!r:.60}.")
+            if length is not None and self.template.room(length, is_pair=len(parts) == 2) < 1:
+                raise UserError(f"length={length} leaves no room for text between the special tokens.")
+            first, *second = (self.encode_with_masks(text).ids for text in parts)
+            examples.append(lay_out(self.template, first, next(iter(second), None), length, odd_to_longer=True))
+        return padded_batch(examples, self.pad_id, length)
 
     @property
     def mask_token(self) -> str:

@@ -11,8 +11,8 @@ import tokenizers
 
 from bertjax.errors import UserError
 from bertjax.system import files
-from bertjax.text.added_tokens import AddedToken
-from bertjax.text.tokenizer import Template
+from bertjax.text.examples import Template
+from bertjax.text.tokenizer import AddedToken
 
 NAME = "tokenizer.json"
 

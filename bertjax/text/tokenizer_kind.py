@@ -8,7 +8,10 @@ from typing import Generic, TypeVar
 from bertjax.errors import UserError
 from bertjax.system import files
 from bertjax.text import scripts
-from bertjax.text.tokenizer import MAX_PIECES, Tokenizer
+from bertjax.text.tokenizer import (
+    MAX_PIECES,
+    Tokenizer,
+)
 
 T = TypeVar("T", bound=Tokenizer)
 

@@ -25,7 +25,7 @@ class Interrupted(Retry, KeyboardInterrupt):
     """Ctrl-C, once the run is saved. To a command it is a reason to retry, and to a notebook its usual interrupt."""
 
 
-class Request(enum.IntEnum):
+class HostRequest(enum.IntEnum):
     NONE = 0
     SAVE = 1
     SAVE_AND_STOP = 2
@@ -42,11 +42,11 @@ class Interruptions:
         self._must_stop = False
         self._arrays = requests_on(mesh)
 
-    def request(self) -> Request:
+    def request(self) -> HostRequest:
         if self._signal or self._must_stop:
-            return Request.SAVE_AND_STOP
+            return HostRequest.SAVE_AND_STOP
         overdue = self._save_seconds and time.monotonic() - self._saved > self._save_seconds
-        return Request.SAVE if overdue else Request.NONE
+        return HostRequest.SAVE if overdue else HostRequest.NONE
 
     def request_array(self) -> jax.Array:
         return self._arrays[self.request()]
@@ -102,4 +102,6 @@ def request_sharding(mesh: Mesh) -> NamedSharding:
 
 def requests_on(mesh: Mesh) -> list[jax.Array]:
     """For each request, the [devices] array in which this host's devices ask for it."""
-    return [sharding.put_whole(np.full(mesh.size, request, np.int32), request_sharding(mesh)) for request in Request]
+    return [
+        sharding.put_whole(np.full(mesh.size, request, np.int32), request_sharding(mesh)) for request in HostRequest
+    ]

@@ -1,13 +1,14 @@
 """The training loop, for every objective and every task."""
 
 import collections
+import concurrent.futures
 import contextlib
 import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple, NoReturn
 
 import jax
 from jax.sharding import Mesh
@@ -16,23 +17,20 @@ from bertjax.errors import Diverged, UserError
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.system import hardware, hosts
-from bertjax.training import prefetch, stability, state, trackers
+from bertjax.training import stability, state, trackers
 from bertjax.training.checkpoints import Checkpoints
-from bertjax.training.divergence import LossWatch
-from bertjax.training.interruptions import Interruptions, Request
-from bertjax.training.metrics import MetricsLog
-from bertjax.training.passes import Pass
-from bertjax.training.progress import Progress
+from bertjax.training.interruptions import HostRequest, Interruptions
+from bertjax.training.metrics import MetricsLog, Progress
 from bertjax.training.settings import RunSettings
-from bertjax.training.skipping import SkipWatch
+from bertjax.training.stability import LossWatch, SkipWatch
 from bertjax.training.state import State
 from bertjax.training.step import Controls, Metrics, Step
+from bertjax.training.step_cost import Pass
 from bertjax.training.workdir import Workdir
 
 # The host reads a step's metrics only after it has queued this many more, so the devices never wait for it.
 STEPS_AHEAD = 2
 _PROFILE_AFTER = 5  # Steps, so that the profile holds no compilation.
-
 _GAIN_WORTH_TELLING = 1.5  # Casts take back some of what the products gain.
 
 log = logging.getLogger(__name__)
@@ -129,6 +127,12 @@ class _Running:
         return self.index + 1
 
 
+class Fetched(NamedTuple):
+    batch: Batch
+    waited: float  # Seconds.
+    failure: BaseException | None  # What fetching one of the next `notice` batches raised.
+
+
 class _Loop:
     def __init__(self, job: Job, workdir: Workdir, settings: RunSettings, peak_flops: float):
         self.job = job
@@ -173,11 +177,11 @@ class _Loop:
             resumed_at=self.step,
             stop=stage.stop,
             work=work,
-            progress=Progress(self.job.passes, self.peak_flops, self.job.last_step),
+            progress=Progress(self.job.passes, self.peak_flops, self.job.last_step, jax.default_backend() != "cpu"),
         )
         with contextlib.ExitStack() as profile:
             # A request to stop takes `STEPS_AHEAD` more steps to reach all hosts, and those steps need batches.
-            for fetched in prefetch.read_ahead(work.batches, stage.stop - self.step, notice=STEPS_AHEAD + 1):
+            for fetched in read_ahead(work.batches, stage.stop - self.step, notice=STEPS_AHEAD + 1):
                 if fetched.failure:
                     self._input_failure = fetched.failure
                     self.interruptions.ask_to_stop()
@@ -185,7 +189,7 @@ class _Loop:
                 self._queue_step(running, fetched)
                 self._evaluate_and_save_if_due(running)
 
-    def _queue_step(self, running: _Running, fetched: prefetch.Fetched) -> None:
+    def _queue_step(self, running: _Running, fetched: Fetched) -> None:
         self.workdir.held.check()
         rate = self.job.learning_rate(self.step)
         controls = Controls.of(self.step, rate, self.settings.seed, self.interruptions.request_array())
@@ -216,21 +220,21 @@ class _Loop:
         if self.step == self.job.last_step:
             self._check_last_weights(has_held_out_loss=any("loss" in values for values in results.values()))
         if save_is_due or request or self._is_at_milestone():  # An evaluation may have made it one.
-            self._save(stop=request == Request.SAVE_AND_STOP)
+            self._save(stop=request == HostRequest.SAVE_AND_STOP)
         running.progress.leave_out(time.monotonic() - paused)
 
     def _is_at_milestone(self) -> bool:
         return self.step in self.job.milestones(self.step)
 
-    def _read_metrics(self, running: _Running, leave: int) -> Request:
+    def _read_metrics(self, running: _Running, leave: int) -> HostRequest:
         """Reads and logs all but the newest `leave` steps. Returns the most urgent request among them."""
-        request = Request.NONE
+        request = HostRequest.NONE
         while len(self._queue) > leave:
             queued = self._queue.popleft()
             metrics = queued.metrics.read() | {"learning_rate": self.job.learning_rate(queued.step - 1)}
             metrics |= {name: float(ratio) for name, ratio in queued.update_ratios.items()}
             self._check_step(queued.step, metrics)
-            request = max(request, Request(int(metrics["request"])))
+            request = max(request, HostRequest(int(metrics["request"])))
             self.interruptions.moved()
             self._log(running, queued, metrics)
         return request
@@ -300,7 +304,7 @@ class _Loop:
             log.warning("The loss has been far above its first value since step %d.", self.watch.last_sound_step + 1)
         self.checkpoints.finish(self.step, self.state)
         hosts.each(self._raise_input_failure)
-        has_asked_to_stop = hosts.each(lambda: self.interruptions.request() == Request.SAVE_AND_STOP)
+        has_asked_to_stop = hosts.each(lambda: self.interruptions.request() == HostRequest.SAVE_AND_STOP)
         if failure := self.metrics_log.listener_failure:
             log.warning("on_metrics raised %s, so step %d was saved.", type(failure).__name__, self.step)
             raise failure
@@ -342,6 +346,25 @@ class _Loop:
                 f"{self.job.key_to_go_back}={self.workdir.path}@{kept} starts it from there."
             )
         raise Diverged(what, f"{advice} {in_this_workdir}".rstrip())
+
+
+def read_ahead(batches: Iterable[Batch], count: int, notice: int) -> Iterator[Fetched]:
+    """Yields `count` batches. A failure comes with the `notice` batches before it, or is raised if there are fewer."""
+    source = iter(batches)
+    failure = None
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        coming = collections.deque(thread.submit(next, source) for _ in range(min(count, 2 * notice)))
+        for index in range(count):
+            asked = time.monotonic()
+            if index == 0:
+                for future in list(coming)[:notice]:
+                    future.result()
+            if failure is None and len(coming) > notice:
+                failure = coming[notice].exception()
+            batch = coming.popleft().result()
+            if index + len(coming) + 1 < count:
+                coming.append(thread.submit(next, source))
+            yield Fetched(batch, time.monotonic() - asked, failure)
 
 
 def _is_multiple(step: int, every: int) -> bool:

@@ -1,9 +1,11 @@
-"""metrics.jsonl and its TensorBoard copy. Host 0 writes them; on the other hosts this does nothing."""
+"""Turns each step's metrics into the progress line, metrics.jsonl and its TensorBoard copy. Only host 0 writes."""
 
 import bisect
+import collections
 import concurrent.futures
 import contextlib
 import contextvars
+import datetime
 import json
 import logging
 import math
@@ -11,18 +13,23 @@ import os
 import pathlib
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from bertjax.errors import Outage
 from bertjax.system import files, hosts
+from bertjax.training import stability, step_cost
+from bertjax.training.step_cost import Pass, Workload
 
 METRICS, STARTS, TENSORBOARD = "metrics.jsonl", "starts.jsonl", "tensorboard"
-
 _UPLOAD_SECONDS = 60
 
 Listener = Callable[[dict[str, Any]], object]
 _listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("listener", default=None)
+_NOT_LOGGED = (*Workload._fields, "request", "skipped_in_a_row")
+# The host sees a step's end up to a few steps late, and then several at once. Over fewer steps, rates would be noise.
+_FEWEST_STEPS = 20
+_LONG_WAIT = 0.1  # Of the time. On a CPU, the line shows a wait for input only above this.
 
 log = logging.getLogger(__name__)
 
@@ -51,18 +58,6 @@ def listening(listener: Listener | None) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
-
-
-def _lines(file: files.Path) -> list[_Line]:
-    """The whole lines. A trainer that was killed, or is still writing, may leave half of one."""
-    texts = file.read_text().split("\n")[:-1] if file.exists() else []
-    name = str(file)
-    return [_Line(text, f"{name}, line {number},") for number, text in enumerate(texts, 1) if text.strip()]
-
-
-def _is_of_an_update(row: Mapping[str, Any]) -> bool:
-    """Whether it is the line of a training step that was not skipped."""
-    return row["split"] == "train" and None not in (row["loss"], row.get("grad_norm", 0))
 
 
 class MetricsLog:
@@ -174,3 +169,96 @@ class MetricsLog:
                 files.write_bytes(self._workdir / str(file.relative_to(self._local)), file.read_bytes())
         except (OSError, Outage) as error:  # The next upload holds these lines too, and a checkpoint matters more.
             log.warning("The metrics were not uploaded: %s", error)
+
+
+class _Totals(NamedTuple):
+    """From the start until the end of a step."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+    tokens: float = 0.0
+    flops: float = 0.0
+
+    def since(self, earlier: "_Totals") -> "_Totals":
+        return _Totals._make(now - then for now, then in zip(self, earlier, strict=True))
+
+
+class Progress:
+    """Rates cover the steps since the last line, or the last `_FEWEST_STEPS` if those are more.
+
+    The first step includes start-up, so it has a line to itself. Evaluation and the start of a save are left out.
+    """
+
+    def __init__(self, step_passes: Sequence[Pass], peak_flops: float, last_step: int, on_accelerator: bool = False):
+        self._on_accelerator = on_accelerator
+        self._passes = step_passes
+        self._peak_flops = peak_flops
+        self._last_step = last_step
+        self._started = time.monotonic()
+        self._at_last_line = _Totals()
+        self._recent = collections.deque([_Totals()], _FEWEST_STEPS + 1)
+
+    def add(self, metrics: Mapping[str, float], input_wait: float, ended: float) -> None:
+        """`ended` is when the step was first seen to be done."""
+        workload = Workload(*(metrics[name] for name in Workload._fields))
+        before = self._recent[-1]
+        after = _Totals(
+            steps=before.steps + 1,
+            seconds=ended - self._started,
+            waited=before.waited + input_wait,
+            tokens=before.tokens + workload.tokens,
+            flops=before.flops + step_cost.step_flops(self._passes, workload),
+        )
+        if after.steps == 1:
+            self._recent.clear()
+        self._recent.append(after)
+
+    def leave_out(self, seconds: float) -> None:
+        self._started += seconds
+
+    def line(self, step: int, metrics: Mapping[str, float], steps_left: float | None) -> dict[str, float]:
+        """Logs a line for the step that was last added, and returns its values.
+
+        `steps_left` is in steps that cost as much as that one.
+        """
+        covered = self._recent[-1].since(min(self._at_last_line, self._recent[0]))
+        self._at_last_line = self._recent[-1]
+        seconds = max(covered.seconds, 1e-6)
+        values = {name: value for name, value in metrics.items() if _is_logged(name)}
+        values["skipped_steps"] = int(values["skipped_steps"])
+        values["tokens_per_second"] = covered.tokens / seconds
+        values["mfu"] = covered.flops / seconds / self._peak_flops
+        values["input_wait"] = min(covered.waited / seconds, 1.0)
+        if steps_left is None:
+            ending = "includes start-up"
+        else:
+            ending = f"{datetime.timedelta(seconds=round(steps_left * seconds / covered.steps))} left"
+        if values["skipped_steps"]:
+            ending += f"  {values['skipped_steps']:,} skipped"
+        speed = f"{values['tokens_per_second']:,.0f} tokens/s"
+        if self._on_accelerator:
+            speed += f"  MFU {values['mfu']:.1%}"
+        if self._on_accelerator or (values["input_wait"] > _LONG_WAIT and steps_left is not None):
+            speed += f"  input wait {values['input_wait']:.1%}"
+        log.info(
+            f"step {step:,}/{self._last_step:,}  loss {values['loss']:.4f}  rate {values['learning_rate']:.2e}  "
+            f"{speed}  {ending}"
+        )
+        return values
+
+
+def _lines(file: files.Path) -> list[_Line]:
+    """The whole lines. A trainer that was killed, or is still writing, may leave half of one."""
+    texts = file.read_text().split("\n")[:-1] if file.exists() else []
+    name = str(file)
+    return [_Line(text, f"{name}, line {number},") for number, text in enumerate(texts, 1) if text.strip()]
+
+
+def _is_of_an_update(row: Mapping[str, Any]) -> bool:
+    """Whether it is the line of a training step that was not skipped."""
+    return row["split"] == "train" and None not in (row["loss"], row.get("grad_norm", 0))
+
+
+def _is_logged(name: str) -> bool:
+    return name not in _NOT_LOGGED and not name.startswith(stability.NOT_FINITE)

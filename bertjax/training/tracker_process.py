@@ -1,8 +1,8 @@
 """The process that reports one run to one tracker. trackers.py starts it as a script, so it imports nothing of ours.
 
-Standard input has a line with the `Run`, and later one with its outcome. Standard output has lines for the trainer's
-log. The tracker is asked how far it has got, and is sent the rest of metrics.jsonl. So one that was out of reach, or
-was added to a run halfway, catches up; and the steps that a killed run repeats are not reported twice.
+Standard input has a line with the `TrackedRun`, and later one with its outcome. Standard output has lines for the
+trainer's log. The tracker is asked how far it has got, and is sent the rest of metrics.jsonl. So one that was out of
+reach, or was added to a run halfway, catches up; and the steps that a killed run repeats are not reported twice.
 """
 
 import abc
@@ -28,7 +28,7 @@ Line = dict[str, Any]  # Of metrics.jsonl.
 Say = Callable[[int, str], None]  # A logging level and a message.
 
 
-class Run(NamedTuple):
+class TrackedRun(NamedTuple):
     id: str  # The same whenever the run resumes.
     name: str
     config: dict[str, Any]  # By dotted key.
@@ -41,7 +41,7 @@ class Client(abc.ABC):
     address: str  # Where the user finds it.
 
     @abc.abstractmethod
-    def __init__(self, run: Run): ...
+    def __init__(self, run: TrackedRun): ...
 
     @abc.abstractmethod
     def lacks(self, line: Line) -> bool:
@@ -55,7 +55,7 @@ class Client(abc.ABC):
 
 
 class WandbClient(Client):
-    def __init__(self, run: Run):
+    def __init__(self, run: TrackedRun):
         import wandb
 
         self._run = wandb.init(
@@ -87,7 +87,7 @@ class MlflowClient(Client):
     _ID_TAG = "bertjax_id"  # MLflow chooses a run's id itself.
     _NOT_IN_NAMES = re.compile(r"[^\w\-. /]")
 
-    def __init__(self, run: Run):
+    def __init__(self, run: TrackedRun):
         import mlflow
 
         self._client = mlflow.MlflowClient()
@@ -150,7 +150,7 @@ class Ending:
         self.outcome = STOPPED
 
 
-def report(name: str, run: Run, ending: Ending, say: Say) -> None:
+def report(name: str, run: TrackedRun, ending: Ending, say: Say) -> None:
     """Returns when training has ended. After a failure it tries again now and then, and once more at the end."""
     last_problem = ""
     while True:
@@ -172,7 +172,7 @@ def report(name: str, run: Run, ending: Ending, say: Say) -> None:
         ending.reached.wait(_RETRY_SECONDS)
 
 
-def _follow(client: Client, run: Run, ending: Ending) -> None:
+def _follow(client: Client, run: TrackedRun, ending: Ending) -> None:
     with open(run.metrics_file, "rb") as file:
         unfinished_line = b""
         while True:
@@ -199,7 +199,7 @@ def _main(name: str) -> None:
     os.dup2(nowhere, sys.stdin.fileno())
     os.dup2(nowhere, sys.stdout.fileno())
 
-    run = Run(**json.loads(from_trainer.readline()))
+    run = TrackedRun(**json.loads(from_trainer.readline()))
     ending = Ending()
 
     def wait_for_the_end() -> None:

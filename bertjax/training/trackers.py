@@ -61,7 +61,7 @@ def reporting(names: Sequence[str], workdir: Workdir, metrics_log: MetricsLog, s
 class _Tracker:
     """The trainer's end of a tracker's process."""
 
-    def __init__(self, name: str, run: tracker_process.Run):
+    def __init__(self, name: str, run: tracker_process.TrackedRun):
         self._name = name
         self._process = subprocess.Popen(
             [sys.executable, "-P", tracker_process.__file__, name],
@@ -95,7 +95,7 @@ class _Tracker:
         self._speaker.join(1)
         self._listener.join(1)
 
-    def _speak(self, run: tracker_process.Run) -> None:
+    def _speak(self, run: tracker_process.TrackedRun) -> None:
         """On a thread, since a write waits when the process does not read."""
         pipe: Any = self._process.stdin
         with contextlib.suppress(OSError), pipe:  # The process has died, which `_listen` reports.
@@ -137,13 +137,13 @@ def _start(names: Sequence[str], workdir: Workdir, metrics_log: MetricsLog, step
     return trackers
 
 
-def _describe(workdir: Workdir, metrics_log: MetricsLog) -> tracker_process.Run:
+def _describe(workdir: Workdir, metrics_log: MetricsLog) -> tracker_process.TrackedRun:
     file = workdir.path / RUN_ID
     if not files.has_content(file):
         files.write_json(file, {"id": uuid.uuid4().hex})
     path = workdir.path
     is_trial = path.parent.name == "trials"
-    return tracker_process.Run(
+    return tracker_process.TrackedRun(
         id=files.read_json(file)["id"],
         name=f"{path.parent.parent.name}/{path.name}" if is_trial else path.name,
         config=flatten(workdir.stored_config() or {}),

@@ -11,15 +11,15 @@ from typing import Any
 
 import jax
 
-from bertjax.data.corpus import own_folders
+from bertjax.data.corpus import listing
 from bertjax.errors import UserError
 from bertjax.model.config import ModelConfig
-from bertjax.system import compiled_programs, files, hosts, lock, process, versions
+from bertjax.system import cache, files, hosts, lock, process, runtime
 from bertjax.text import kinds
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.tokenizer_kind import Casing
-from bertjax.training import commits
-from bertjax.training.stored_keys import BEFORE_THE_KEY_EXISTED, FREE_KEYS, SET_BY_USER, SHIPPED_CONFIG
+from bertjax.training import stored
+from bertjax.training.stored import BEFORE_THE_KEY_EXISTED, FREE_KEYS, SET_BY_USER, SHIPPED_CONFIG
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
@@ -118,11 +118,11 @@ class Workdir:
         self.check(config, fingerprints)
         extras: dict[str, Any] = {
             "fingerprints": dict(fingerprints),
-            "versions": versions.installed(),
+            "versions": runtime.installed_versions(),
             "format_version": FORMAT_VERSION,
         }
-        if fetched := commits.of_this_run():
-            extras[commits.KEY] = sorted(fetched.items())
+        if fetched := stored.commits_of_this_run():
+            extras[stored.COMMITS_KEY] = sorted(fetched.items())
 
         def write() -> None:
             for file in (self._spare_config, self.path / CONFIG):
@@ -156,10 +156,10 @@ def keeping_to_its_commits(name: files.PathLike) -> Iterator[None]:
     """Surrounds a run, so that it reads each Hugging Face model at the commit that it began with."""
     path = files.path(name)
     runs = Workdir(path).begun_runs()
-    if not runs and (path / own_folders.MARKER).exists():  # A sweep over GLUE has a workdir for each task.
+    if not runs and (path / listing.MARKER).exists():  # A sweep over GLUE has a workdir for each task.
         runs = [run for child in path.iterdir() if child.is_dir() for run in Workdir(child).begun_runs()]
     configs = [run.stored_config() or {} for run in runs]
-    with commits.keeping_to(pair for config in configs for pair in config.get(commits.KEY, ())):
+    with stored.keeping_to_commits(pair for config in configs for pair in config.get(stored.COMMITS_KEY, ())):
         yield
 
 
@@ -170,7 +170,7 @@ def claim(name: files.PathLike) -> Iterator[Workdir]:
     with contextlib.ExitStack() as stack:
         held = lock.Held()
         hosts.first(lambda: stack.enter_context(lock.hold(path, held)))
-        hosts.first(lambda: own_folders.mark(path))
+        hosts.first(lambda: listing.mark_as_own(path))
         if hosts.count() > 1:
             check_shared(path, "--workdir")
         if not process.is_guest():  # JAX has one such folder for the whole process.
@@ -185,7 +185,7 @@ def keep_compiled_programs(folder: files.Path) -> None:
     if files.is_remote(chosen):  # On a GPU, XLA would keep files of its own there, and it cannot write to a bucket.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     elif chosen == str(folder):
-        compiled_programs.drop_damaged(pathlib.Path(folder))
+        cache.drop_damaged_programs(pathlib.Path(folder))
 
 
 def check_shared(folder: files.Path, key: str) -> None:

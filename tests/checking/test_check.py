@@ -15,14 +15,14 @@ import support
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax import check
-from bertjax.checking import findings, kernels, own_input, run, small_run, storage
+from bertjax import check, checking
+from bertjax.checking import devices, input_speed, results, steps, storage
 from bertjax.errors import EXIT_RETRY, Outage
 from bertjax.model import attention
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.system import cli, files, lock
 
-NAMES = [one.name for one in run.CHECKS]
+NAMES = [one.name for one in checking.CHECKS]
 DEVICE_CHECKS = ["devices", "hosts", "collective", "tpu_kernel", "gpu_kernel", "against_cpu"]
 QUICK = ["tpu_kernel", "checkpoint", "disk", "input"]  # These compile no training step.
 SOUND = ("pass", "warn")  # A slow input is only a warning.
@@ -39,15 +39,15 @@ def statuses(found):
 @pytest.fixture
 def run_check(tmp_path, monkeypatch):
     """Runs the named checks and those that they need. Returns the exit code and the findings."""
-    monkeypatch.setattr(own_input, "_MOST_BATCHES", 2)
-    everything = run.CHECKS
+    monkeypatch.setattr(input_speed, "_MOST_BATCHES", 2)
+    everything = checking.CHECKS
 
     def call(names, *flags):
         wanted = set(names)
         for one in reversed(everything):
             if one.name in wanted:
                 wanted.update(one.needs)
-        monkeypatch.setattr(run, "CHECKS", [one for one in everything if one.name in wanted])
+        monkeypatch.setattr(checking, "CHECKS", [one for one in everything if one.name in wanted])
         code = cli.run(check.main, [*map(str, flags), f"--output={tmp_path / 'check.json'}"])
         return code, read(tmp_path / "check.json")
 
@@ -103,7 +103,7 @@ def test_an_unwritable_workdir_fails_and_its_name_is_printed_but_not_reported(ru
 @given(st.text("тайный", min_size=1))
 def test_an_errors_message_stays_out_of_the_detail(secret):
     for error in (OSError(13, secret, secret), RuntimeError(f"INTERNAL: gs://{secret}"), KeyError(secret)):
-        assert findings.from_error(error, "Advice.").detail.isascii()
+        assert results.from_error(error, "Advice.").detail.isascii()
 
 
 def test_a_wrong_kernel_fails_until_the_advice_is_followed(run_check, monkeypatch):
@@ -113,7 +113,7 @@ def test_a_wrong_kernel_fails_until_the_advice_is_followed(run_check, monkeypatc
 
     monkeypatch.setattr(attention.fused_attention, "attend", leaks_between_examples)
     # A model of its own, so that no compilation is shared with other tests.
-    monkeypatch.setattr(kernels, "_TINY", ModelConfig(hidden_size=32, num_attention_heads=2, vocab_size=1))
+    monkeypatch.setattr(devices, "_TINY", ModelConfig(hidden_size=32, num_attention_heads=2, vocab_size=1))
     code, found = run_check(["tpu_kernel"])
     assert code == 1 and found["tpu_kernel"]["status"] == "fail"
     assert "away from plain attention" in found["tpu_kernel"]["detail"]
@@ -133,7 +133,7 @@ def test_a_wrong_sum_fails(run_check, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("loses_a_device, status", [(False, "pass"), (True, "fail")])
 def test_steps_may_differ_from_the_cpus_by_rounding_alone(run_check, monkeypatch, loses_a_device, status):
-    train = small_run._train
+    train = steps._train
 
     def as_on_a_tpu(rows, mesh, execution):
         if mesh.size == 1:
@@ -143,7 +143,7 @@ def test_steps_may_differ_from_the_cpus_by_rounding_alone(run_check, monkeypatch
             weights[: len(weights) // mesh.size] = 0
         return train(rows | {"masked_weights": weights}, mesh, Execution.on("tpu"))
 
-    monkeypatch.setattr(small_run, "_train", as_on_a_tpu)
+    monkeypatch.setattr(steps, "_train", as_on_a_tpu)
     _, found = run_check(["against_cpu"])
     assert found["against_cpu"]["status"] == status
 
@@ -178,14 +178,14 @@ def test_an_outage_is_no_failure(run_check, tmp_path, monkeypatch):
 
 
 def test_an_input_that_is_too_slow_is_a_warning():
-    assert own_input._judge(1, rate=9.0, step_seconds=0.1).status == "warn"
-    assert own_input._judge(1, rate=11.0, step_seconds=0.1).status == "pass"
+    assert input_speed._judge(1, rate=9.0, step_seconds=0.1).status == "warn"
+    assert input_speed._judge(1, rate=11.0, step_seconds=0.1).status == "pass"
 
 
 def test_only_a_bounded_sample_of_an_endless_corpus_is_read(tmp_path):
     endless = types.SimpleNamespace(sentences=lambda: iter(lambda: "word " * 200, None))
     corpus = [types.SimpleNamespace(items=[endless] * 1000)] * 2
-    assert own_input._write_sample(corpus, files.path(tmp_path / "sample")) == own_input.SAMPLE_CHARACTERS
+    assert input_speed._write_sample(corpus, files.path(tmp_path / "sample")) == input_speed.SAMPLE_CHARACTERS
 
 
 def start(output, *flags, prelude="", devices=1):
@@ -259,7 +259,7 @@ def test_a_host_that_never_joins_fails_the_check(tmp_path, present):
 
 
 def test_the_report_replaces_no_other_kind_of_file(bucket, monkeypatch, capsys):
-    monkeypatch.setattr(run, "CHECKS", run.CHECKS[:1])
+    monkeypatch.setattr(checking, "CHECKS", checking.CHECKS[:1])
     file = bucket.root / "config.json"
     file.write_text('{"steps": 1}')
     for output in (file, "gs://stand-in/config.json"):

@@ -12,7 +12,7 @@ from bertjax import config
 from bertjax.config import begun, finetuning, keys, pretraining
 from bertjax.system import files
 from bertjax.training import workdir
-from bertjax.training.stored_keys import SET_BY_USER, SHIPPED_CONFIG
+from bertjax.training.stored import SET_BY_USER, SHIPPED_CONFIG
 
 CORPUS = {"data.corpus": "any"}
 LATER_DEFAULTS = {

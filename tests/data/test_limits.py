@@ -9,9 +9,10 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from bertjax.data.corpus import record_texts
-from bertjax.data.labelled import squad, tables
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data import tables
+from bertjax.data.corpus import blocks
+from bertjax.data.labelled import squad
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
 from bertjax.system import files
 
@@ -38,9 +39,9 @@ SAVERS = {
 
 
 def readers(file):
-    yield lambda: list(tables.read(Source(str(file)), Data()))
+    yield lambda: list(tables.read(TableSource(str(file)), ReadOptions()))
     if file.suffix in (".parquet", ".arrow"):
-        yield lambda: list(record_texts.of_table(files.path(file), file.suffix[1:], "text"))
+        yield lambda: list(blocks.table_texts(files.path(file), file.suffix[1:], "text"))
 
 
 @pytest.mark.parametrize("name", SAVERS)
@@ -49,10 +50,10 @@ def test_a_file_that_unpacks_past_both_limits_is_refused(tmp_path, monkeypatch, 
     for read in readers(tmp_path / name):
         assert len(read()) == 20
         with monkeypatch.context() as patch:
-            patch.setattr("bertjax.data.limits.MAX_UNPACKED_BYTES", 1000)
+            patch.setattr("bertjax.data.tables.source.MAX_UNPACKED_BYTES", 1000)
             with pytest.raises(UserError, match=f"{name} unpacks to more than"):
                 read()
-            patch.setattr("bertjax.data.limits.MAX_RATIO", 10_000)
+            patch.setattr("bertjax.data.tables.source.MAX_RATIO", 10_000)
             assert len(read()) == 20
 
 
@@ -66,7 +67,7 @@ def test_a_cell_has_the_limit_of_a_line(tmp_path, monkeypatch, name):
 
 
 def test_squads_json_has_the_limit_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("bertjax.data.limits.MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr("bertjax.data.tables.source.MAX_UNPACKED_BYTES", 1000)
     save_json(tmp_path / "a.json.gz", ["a" * 100_000])
     with pytest.raises(UserError, match="unpacks to more than"):
-        squad.read(Source(str(tmp_path / "a.json.gz")), Data())
+        squad.read(TableSource(str(tmp_path / "a.json.gz")), ReadOptions())

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax.data import rows
-from bertjax.text.tokenizer import Encoding, Template
+from bertjax.text.examples import Encoding, Template, lay_out, lay_out_encodings
 
 SPECIALS = st.lists(st.integers(1, 5), max_size=3).map(tuple)
 TEMPLATES = st.builds(Template, SPECIALS.filter(len), SPECIALS, SPECIALS, st.integers(0, 1))
@@ -17,7 +17,7 @@ def test_truncation_is_the_originals_under_any_template(template, lengths, room)
         max(reversed(kept), key=len).pop()
     is_pair = len(texts) == 2
 
-    example = rows.lay_out_encodings(template, texts, room + template.overhead(is_pair))
+    example = lay_out_encodings(template, texts, room + template.overhead(is_pair))
 
     head = [*template.before, *kept[0], *(template.between if is_pair else template.after)]
     tail = [*kept[1], *template.after] if is_pair else []
@@ -44,7 +44,7 @@ def test_packing_is_plain_first_fit_from_the_longest(sizes, slots):
 
 @given(TEMPLATES, st.lists(st.tuples(st.integers(0, 5), st.none() | st.integers(0, 5)), max_size=3))
 def test_each_example_comes_out_of_its_row_as_it_went_in(template, lengths):
-    examples = [rows.lay_out(template, [10] * a, None if b is None else [11] * b) for a, b in lengths]
+    examples = [lay_out(template, [10] * a, None if b is None else [11] * b) for a, b in lengths]
     batch = rows.arrays([examples], 2, rows.Layout(64, 3))
 
     def shares(name):

@@ -10,11 +10,12 @@ import sklearn.metrics
 import bertjax
 from bertjax import finetune, report
 from bertjax.errors import UserError
-from bertjax.evaluating import class_names
+from bertjax.evaluating import labelled
 from bertjax.interop import huggingface
 from bertjax.interop.bundle import SavedTask
 from bertjax.system import cli
-from bertjax.tasks.texts import Text
+from bertjax.tasks.classification import Classification
+from bertjax.tasks.task import Text
 
 WORDS = "the cat sat on mat hello".split()
 TEXTS = [f"{first} {second}" for first in WORDS for second in WORDS]
@@ -95,7 +96,7 @@ def test_weights_that_have_diverged_get_no_score(released, evaluate, tmp_path):
 def test_classes_are_matched_by_name_then_by_number(own, listed, used, expected):
     def match():
         cases = [Text("", label=label) for label in used.split()]
-        return class_names.in_the_file(class_names.as_given(own.split(), listed), cases, one_for_each_word=False)
+        return labelled._classes_in_the_file(Classification(), labelled._classes_as_given(own.split(), listed), cases)
 
     if expected:
         assert match() == tuple(expected.split())

@@ -2,9 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.data.rows import Example
-from bertjax.finetuning.batches import Batches
-from bertjax.tasks.task import Item
+from bertjax.tasks.batches import Batches, BatchPlan, Item
+from bertjax.text.examples import Example
 
 
 def numbered(lengths):
@@ -14,7 +13,7 @@ def numbered(lengths):
 
 @given(st.lists(st.integers(3, 60), min_size=1, max_size=40), st.integers(1, 17), st.integers(1, 8), st.booleans())
 def test_each_epoch_has_every_item_once_and_intact(lengths, batch_size, multiple, packing):
-    batches = Batches(numbered(lengths), 2 * len(lengths), batch_size, 0, 128, packing)
+    batches = Batches(numbered(lengths), BatchPlan(2 * len(lengths), batch_size, 0, 128, packing))
     order = np.concatenate([batches.members(step) for step in range(batches.steps)]).reshape(2, -1)
     assert (np.sort(order) == np.arange(len(lengths))).all()
     for step, batch in enumerate(batches.from_step(0, multiple)):
@@ -29,7 +28,7 @@ def test_each_epoch_has_every_item_once_and_intact(lengths, batch_size, multiple
 
 
 def test_more_devices_or_a_resume_move_no_token():
-    batches = Batches(numbered(np.random.default_rng(0).integers(3, 60, 100)), 300, 16, 5, 128)
+    batches = Batches(numbered(np.random.default_rng(0).integers(3, 60, 100)), BatchPlan(300, 16, 5, 128))
     for alone, split in zip(list(batches.from_step(0, 1))[7:], batches.from_step(7, 16), strict=True):
         rows = len(alone["input_ids"])
         assert all((split[name][:rows] == alone[name]).all() for name in alone)
@@ -38,5 +37,5 @@ def test_more_devices_or_a_resume_move_no_token():
 
 def test_a_rare_long_batch_does_not_pad_a_whole_run():
     lengths = np.clip(np.random.default_rng(0).gamma(2, 6, 70_000).astype(int) + 2, 3, 66)  # Much like SST-2's.
-    batches = Batches(numbered(lengths), 3 * len(lengths), 32, 0, 128)
+    batches = Batches(numbered(lengths), BatchPlan(3 * len(lengths), 32, 0, 128))
     assert len(set(batches.row_counts(1))) == 2 and batches.fill(1) > 0.7

@@ -11,12 +11,12 @@ import pytest
 import bertjax
 from bertjax import config, evaluate, finetune
 from bertjax.config import finetuning
-from bertjax.finetuning import run, unset_keys, verdict
+from bertjax.finetuning import preparation, scoring, unset_keys
 from bertjax.interop import loader
 from bertjax.system import cli, files
+from bertjax.tasks import TASKS
 from bertjax.tasks.splits import Splits
-from bertjax.tasks.table import TASKS
-from bertjax.tasks.texts import Text
+from bertjax.tasks.task import Text
 
 AMHARIC = ["ፊልሙ በጣም ጥሩ ነው", "ፊልሙ በጣም መጥፎ ነው"]
 FILLER = ["the", "cat", "sat", "on", "mats"]
@@ -50,12 +50,14 @@ def command(models, tmp_path, capsys):
 
 @pytest.fixture
 def prepared(models, tmp_path):
-    """A config's first trial and its materials, just before training."""
+    """A config's first trial and its inputs, just before training."""
 
     def prepared(data, name="classify", **keys):
         flags = {key: str(value) for key, value in {"init": models / "bert", "data.path": data, **keys}.items()}
-        sweep, materials = run.prepare(finetuning.check(config.load(f"configs/finetune/{name}.py", flags)), tmp_path)
-        return sweep.trials[0], materials
+        sweep, inputs = preparation.prepare(
+            finetuning.check(config.load(f"configs/finetune/{name}.py", flags)), tmp_path
+        )
+        return sweep.trials[0], inputs
 
     return prepared
 
@@ -108,7 +110,7 @@ def test_a_model_that_learned_nothing_is_a_failure_unless_its_run_was_cut_short(
 def test_a_gain_within_the_luck_of_the_dev_set_is_no_gain(right, total, expected):
     cases = [Text(str(number), label="ab"[number % 2]) for number in range(total)]
     data = Splits({"train": cases, "dev": cases}, ("a", "b"))
-    assert expected in verdict.judge(TASKS["classification"], data, {"accuracy": right / total}).sentence
+    assert expected in scoring.judge(TASKS["classification"], data, {"accuracy": right / total}).sentence
 
 
 @pytest.mark.slow
@@ -133,22 +135,24 @@ def test_scores_on_any_scale_are_learned_and_come_back_on_it(command, tmp_path, 
 
 @pytest.mark.parametrize(("width", "expected"), [(128, 3e-4), (256, 1e-4), (384, 6e-5), (768, 2e-5), (1024, 1e-5)])
 def test_the_rate_follows_the_models_width(prepared, toy, width, expected):
-    _, materials = prepared(toy / "classify")
-    start = dataclasses.replace(materials.start, config=dataclasses.replace(materials.start.config, hidden_size=width))
-    assert unset_keys.suitable_rate(materials.problem, start) == expected
+    _, inputs = prepared(toy / "classify")
+    start = dataclasses.replace(
+        inputs.start.model, config=dataclasses.replace(inputs.start.model.config, hidden_size=width)
+    )
+    assert unset_keys.suitable_rate(inputs.spec, start) == expected
 
 
 def test_what_the_user_sets_stands_and_glue_keeps_the_papers_values(prepared, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [("bad", 1)] * 5 + [("good", 0)] * 95)
-    trial, materials = prepared(data, keep_best=True)
-    assert materials.class_weights and materials.problem.metric == trial.recorded["task"]["metric"] == "macro_f1"
-    trial, materials = prepared(data, learning_rate=0.5, epochs=2, max_length=20, class_weights="")
-    assert (trial.learning_rate, trial.epochs, materials.problem.settings.max_length) == (0.5, 2, 20)
-    assert not materials.class_weights
+    trial, inputs = prepared(data, keep_best=True)
+    assert inputs.class_weights and inputs.spec.metric == trial.recorded["task"]["metric"] == "macro_f1"
+    trial, inputs = prepared(data, learning_rate=0.5, epochs=2, max_length=20, class_weights="")
+    assert (trial.learning_rate, trial.epochs, inputs.spec.settings.max_length) == (0.5, 2, 20)
+    assert not inputs.class_weights
 
-    trial, materials = prepared(data, "sst2", **{"data.text": "text", "max_length": 64})
-    assert (trial.learning_rate, trial.epochs, materials.class_weights) == (2e-5, 3, ())
-    assert materials.problem.score_overlap and not materials.problem.standardize_scores
+    trial, inputs = prepared(data, "sst2", **{"data.text": "text", "max_length": 64})
+    assert (trial.learning_rate, trial.epochs, inputs.class_weights) == (2e-5, 3, ())
+    assert inputs.spec.score_overlap and not inputs.spec.standardize_scores
 
 
 def test_rare_labels_among_several_weigh_more(prepared, tmp_path):
@@ -160,7 +164,7 @@ def test_a_second_stage_keeps_the_pooling_that_its_head_was_trained_with(prepare
     model = bertjax.load(trained("classify"))
     model.bundle.task.settings["pooling"] = "mean"
     model.save(tmp_path / "first")
-    assert prepared(toy / "classify", init=tmp_path / "first")[1].head.pooling == "mean"
+    assert prepared(toy / "classify", init=tmp_path / "first")[1].spec.head.pooling == "mean"
 
 
 def test_what_was_trained_on_is_not_scored_in_any_file(trained, toy, tmp_path, capsys):

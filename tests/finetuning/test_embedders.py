@@ -13,8 +13,6 @@ from support import search
 
 import bertjax
 from bertjax import evaluate, predict
-from bertjax.data.labelled.inputs import from_values
-from bertjax.inference import onnx_export
 from bertjax.interop import huggingface
 from bertjax.interop.onnx import model_file
 from bertjax.system import cli
@@ -145,9 +143,8 @@ def test_sentence_transformers_and_onnx_give_an_embedders_vectors(embedder, eval
     assert evaluated(embedder, "--width=8")["recall_at_1"] > 0.9
 
     model.save(tmp_path / "onnx", "onnx")
-    examples = list(model.examples(from_values([QUERY_PROMPT + text for text in texts]), 16))
     run = model_file.open_session(tmp_path / "onnx" / model_file.FLOAT32)
-    vectors = run(onnx_export.padded(examples, model.tokenizer.pad_id))["sentence_embedding"]
+    vectors = run(model.tokenizer.batch([QUERY_PROMPT + text for text in texts], 16))["sentence_embedding"]
     np.testing.assert_allclose(vectors, peer.encode_query(texts), atol=1e-5)
 
 
@@ -175,9 +172,9 @@ def test_cross_encoder_and_onnx_give_a_rerankers_scores(reranker, tmp_path, caps
     assert found["order"] == np.argsort(-expected).tolist()
 
     model.save(tmp_path / "onnx", "onnx")
-    inputs = from_values([(query, document) for document in documents])
+    inputs = [(query, document) for document in documents]
     run = model_file.open_session(tmp_path / "onnx" / model_file.FLOAT32)
-    logits = run(onnx_export.padded(list(model.examples(inputs, 16)), model.tokenizer.pad_id))["logits"]
+    logits = run(model.tokenizer.batch(inputs, 16))["logits"]
     np.testing.assert_allclose(1 / (1 + np.exp(-logits[:, 0])), expected, atol=1e-5)
 
     search.write(tmp_path, listed=[{"query": query, "documents": documents}, {"query": query, "documents": []}])

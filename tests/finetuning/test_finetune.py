@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax import finetune, predict
-from bertjax.data import rows
+from bertjax import finetune, predict, tasks
 from bertjax.interop import loader, tensors
 from bertjax.system import cli
+from bertjax.text.examples import lay_out_encodings
 
 slow = pytest.mark.slow
 METRICS = {"classify": "accuracy", "stsb": "pearson", "squad2": "f1", "swag": "accuracy", "conll": "f1"}
@@ -58,9 +58,13 @@ def test_a_fine_tuned_model_gives_the_same_logits_in_transformers(trained, name,
         assert tuple(peer.config.id2label.values()) == model.bundle.task.labels
 
     pairs = [("the cat", "good mats"), ("who?", "Ann Lee sat on the bad mat")]
-    inputs = [rows.lay_out_encodings(model.tokenizer.template, [*map(model.tokenizer.encode, pair)]) for pair in pairs]
+    inputs = [lay_out_encodings(model.tokenizer.template, [*map(model.tokenizer.encode, pair)]) for pair in pairs]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    for pair, ours in zip(pairs, model.network.task_logits(inputs), strict=True):
+    for pair, ours in zip(
+        pairs,
+        model.network.task_logits(tasks.of_model(model.bundle).head(model.bundle.task.labels), inputs),
+        strict=True,
+    ):
         encoded = {
             key: value[None] if name == "swag" else value
             for key, value in tokenizer(*pair, return_tensors="pt").items()

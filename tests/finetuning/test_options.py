@@ -15,8 +15,8 @@ import pytest
 import bertjax
 from bertjax import finetune, predict
 from bertjax.errors import UserError
-from bertjax.finetuning import class_weights
-from bertjax.finetuning.best import Best
+from bertjax.finetuning import unset_keys
+from bertjax.finetuning.keep_best import BestWeights
 from bertjax.interop import loader, tensors
 from bertjax.system import cli, files
 from bertjax.tasks import windows
@@ -95,7 +95,7 @@ def test_the_best_step_outlives_its_process_but_not_a_fresh_start(tmp_path, capl
         best.consider(step, {"layer": {"bias": jax.device_put(np.full(2, step, np.float32))}}, {"eval": {"f1": score}})
 
     def begun(done):
-        best = Best(files.path(tmp_path), "f1")
+        best = BestWeights(files.path(tmp_path), "f1")
         best.begin(done, first_evaluation=10)
         return best
 
@@ -133,10 +133,10 @@ def test_the_best_step_outlives_its_process_but_not_a_fresh_start(tmp_path, capl
 def test_given_weights_are_read_by_name_or_in_order(written, expected):
     labels = ("ham", "spam", "a:b")
     if isinstance(expected, tuple):
-        assert class_weights.parse(written, labels) == expected
+        assert unset_keys.parse_class_weights(written, labels) == expected
         return
     with pytest.raises(UserError, match=expected):
-        class_weights.parse(written, labels)
+        unset_keys.parse_class_weights(written, labels)
 
 
 @pytest.mark.parametrize(

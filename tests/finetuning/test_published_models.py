@@ -6,13 +6,13 @@ from support.scores import of_answers
 
 import bertjax
 from bertjax.data.labelled import conll, squad
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data.tables.source import ReadOptions, TableSource
 
 pytestmark = pytest.mark.slow
 
 
 def test_bert_large_scores_above_91_f1_on_squad(shared):
-    questions = squad.read(Source(str(shared / "data/squad/dev-v1.1.json.gz")), Data())
+    questions = squad.read(TableSource(str(shared / "data/squad/dev-v1.1.json.gz")), ReadOptions())
     sample = [questions[index] for index in sorted(np.random.default_rng(0).permutation(len(questions))[:500])]
     model = bertjax.load("google-bert/bert-large-uncased-whole-word-masking-finetuned-squad")
     results = model.answer([(question.question, question.context) for question in sample])
@@ -25,7 +25,7 @@ def test_bert_large_scores_above_91_f1_on_squad(shared):
 def test_a_published_tagger_gives_the_tags_it_gives_in_transformers(shared):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     name = "dslim/bert-base-NER"
-    sentences = conll.read(Source(str(shared / "data/wnut17/emerging.dev.conll")), Data())[:200]
+    sentences = conll.read(TableSource(str(shared / "data/wnut17/emerging.dev.conll")), ReadOptions())[:200]
     ours = bertjax.load(name).tag([{"words": sentence.words} for sentence in sentences])
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

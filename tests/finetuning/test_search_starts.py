@@ -11,13 +11,15 @@ from support import search
 import bertjax
 from bertjax import evaluate, finetune
 from bertjax.config import finetuning, loading
-from bertjax.finetuning import run
-from bertjax.interop import huggingface, loader, prompts
-from bertjax.interop.bundle import CrossEncoder, Dense, Embedding, SavedTask
+from bertjax.finetuning import preparation
+from bertjax.interop import huggingface, loader, sentence_transformers
+from bertjax.interop.bundle import CrossEncoder, DenseStep, Embedding, SavedTask
 from bertjax.system import cli
 
 DEV = search.pairs(24, seed=1)
-DENSE = Dense(np.random.default_rng(0).normal(0, 0.3, (16, 12)).astype(np.float32), np.zeros(12, np.float32), "tanh")
+DENSE = DenseStep(
+    np.random.default_rng(0).normal(0, 0.3, (16, 12)).astype(np.float32), np.zeros(12, np.float32), "tanh"
+)
 PROMPTS = {"query": ", ", "document": ". ", "clustering": ", , "}
 OWN = Embedding("mean", True, 24, lowercase=True, dense=(DENSE,), truncate_dim=10, prompts=PROMPTS)
 IDENTITY = "torch.nn.modules.linear.Identity"
@@ -63,10 +65,10 @@ def embedder(data, tmp_path_factory):
 def test_a_run_takes_its_length_and_prompts_from_a_trained_embedder(data, tmp_path):
     keys = {"init": str(save(tmp_path, embedding=OWN)), "data.path": str(data), "task.query_prompt": ""}
     config = loading.load("configs/finetune/embed.py", keys)
-    sweep, materials = run.prepare(finetuning.check(config), tmp_path / "run")
-    settings, recorded = materials.problem.settings, sweep.trials[0].recorded
+    sweep, inputs = preparation.prepare(finetuning.check(config), tmp_path / "run")
+    settings, recorded = inputs.spec.settings, sweep.trials[0].recorded
     assert (settings.max_length, settings.query_prompt, settings.document_prompt) == (24, "", ". ")
-    assert (recorded["max_length"], recorded["learning_rate"], materials.problem.task.kept) == (24, 2e-5, OWN)
+    assert (recorded["max_length"], recorded["learning_rate"], inputs.spec.task.kept) == (24, 2e-5, OWN)
 
 
 @pytest.mark.slow
@@ -107,7 +109,12 @@ def test_what_the_user_sets_wins_over_the_initial_model(embedder, data, tmp_path
     keys = {"head.pooling": "cls", "task.query_prompt": "", "max_length": 16}
     assert train(tmp_path, "embed", embedder, data, steps=2, **keys) == 0
     found = loader.load(tmp_path).embedding
-    assert (found.pooling, found.dense, found.max_length, prompts.texts(found)) == ("cls", (), 16, ("", ". "))
+    assert (found.pooling, found.dense, found.max_length, sentence_transformers.prompt_texts(found)) == (
+        "cls",
+        (),
+        16,
+        ("", ". "),
+    )
 
 
 @pytest.mark.slow

@@ -5,10 +5,9 @@ import logging
 import numpy as np
 import pytest
 
-from bertjax.finetuning import starting
+from bertjax.finetuning import preparation
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.model.config import ModelConfig
-from bertjax.model.head_config import Head, Output
+from bertjax.model.config import Head, HeadOptions, ModelConfig
 from bertjax.model.task_heads import TaskNetwork
 
 CONFIG = ModelConfig(8, 4, 1, 2, 8)
@@ -21,8 +20,8 @@ def first_biases(trained, wanted, kind="classification"):
         return {"kernel": np.tile(np.arange(len(labels)) + 1.0, (4, 1)), "bias": np.arange(len(labels)) + 1.0}
 
     start = Bundle(CONFIG, None, {"classifier": layer(trained)}, SavedTask("classification", trained))
-    network = TaskNetwork(CONFIG, Output(len(wanted), pools=True), Head())
-    found = starting.initial_params(start, SavedTask(kind, wanted), network, {"classifier": layer(wanted)}, 0)
+    network = TaskNetwork(CONFIG, Head(len(wanted), pools=True), HeadOptions())
+    found = preparation.initial_params(start, SavedTask(kind, wanted), network, {"classifier": layer(wanted)}, 0)
     kernel, bias = found["classifier"]["kernel"], found["classifier"]["bias"]
     assert (kernel == bias).all() == bias.any()
     return bias.tolist()

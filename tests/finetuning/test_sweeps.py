@@ -8,7 +8,7 @@ import pytest
 
 from bertjax import config, finetune
 from bertjax.config import finetuning
-from bertjax.finetuning import first_release
+from bertjax.finetuning import settings
 from bertjax.system import cli, files
 
 GOOD = "rate0.01-batch16-epochs10-seed0"
@@ -139,8 +139,10 @@ def test_a_sweep_of_the_first_release_keeps_the_grid_and_keys_that_it_began_with
     file = config_file(tmp_path, 'stock("finetune/glue.py")', *own)
 
     def followed(**flags):
-        plan = first_release.as_begun(finetuning.check(config.load(file, flags)), files.path(tmp_path / "run"))
-        return [trial.learning_rate for trial in plan.sweeps["rte"].trials], plan.sweeps["rte"].problem.metric
+        plan = settings.as_the_first_release_began_it(
+            finetuning.check(config.load(file, flags)), files.path(tmp_path / "run")
+        )
+        return [trial.learning_rate for trial in plan.sweeps["rte"].trials], plan.sweeps["rte"].spec.metric
 
     stored = {"fingerprints": {}, "format_version": 1}
     (tmp_path / "run/mnli/trials").mkdir(parents=True)

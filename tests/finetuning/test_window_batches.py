@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.data.rows import Example
-from bertjax.finetuning.window_batches import WindowBatches
-from bertjax.tasks.task import Item
+from bertjax.tasks.batches import BatchPlan, Item
+from bertjax.tasks.windows import WindowBatches
+from bertjax.text.examples import Example
 
 TEXTS = st.lists(st.lists(st.integers(3, 20), min_size=1, max_size=5), min_size=1, max_size=20)
 
@@ -15,7 +15,7 @@ def test_each_text_has_all_its_windows_in_one_group_beside_its_label(texts, batc
         Item(tuple(Example([index] * length, slice(0, length)) for length in lengths), index)
         for index, lengths in enumerate(texts)
     ]
-    batches = WindowBatches(items, len(items), batch_size, 0, 128, packing)
+    batches = WindowBatches(items, BatchPlan(len(items), batch_size, 0, 128, packing))
     for step, batch in enumerate(batches.from_step(0, multiple)):
         groups, height, length = batch["input_ids"].shape
         assert groups % multiple == 0 and length <= 32

@@ -4,13 +4,15 @@ import csv
 import json
 import shutil
 
+import numpy as np
 import openpyxl
 import pytest
 import support
 from support import guides
 
+import bertjax
 from bertjax.data.labelled import squad
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data.tables.source import ReadOptions, TableSource
 
 pytestmark = pytest.mark.slow
 
@@ -68,7 +70,7 @@ def test_a_classifier_from_a_spreadsheet_to_onnx(shared, tmp_path):
 
 def test_an_embedder_and_a_reranker(shared, tmp_path):
     for name, file in {"questions.csv": "squad/train-v1.1.head.json", "test.csv": "xquad/xquad.en.json"}.items():
-        questions = squad.read(Source(str(shared / "data" / file)), Data())
+        questions = squad.read(TableSource(str(shared / "data" / file)), ReadOptions())
         write_table(tmp_path / name, [("query", "positive"), *((one.question, one.context) for one in questions)])
     trained, beside_the_start, beside_bm25, reranked, *_ = guides.run("search.md", tmp_path)
     assert "warning" not in trained
@@ -76,3 +78,21 @@ def test_an_embedder_and_a_reranker(shared, tmp_path):
     assert embedder["baseline"]["recall_at_1"] + 0.05 < embedder["recall_at_1"]
     assert embedder["recall_at_1"] < scores_in(beside_bm25)["baseline"]["recall_at_1"]
     assert reranker["recall_at_1"] > reranker["retriever"]["recall_at_1"]
+
+
+def test_heads_tasks_and_objectives_of_ones_own(shared, tmp_path):
+    _, *lines = (shared / "data/glue/SST-2/train.tsv").read_text().splitlines()
+    rows = [line.split("\t") for line in lines[:3000]]
+    write_table(tmp_path / "reviews.csv", [("text", "label"), *rows[:2500]])
+    _, linen, nnx, *_ = guides.steps("jax.md")
+    assert all(len([line for line in step.code.splitlines() if line]) < 40 for step in (linen, nnx))
+    guides.run("jax.md", tmp_path)
+
+    texts, labels = zip(*rows[2500:], strict=True)
+    for name in ("my-model", "my-nnx-model"):
+        model = bertjax.load(tmp_path / name)
+        head = model.params["my_head"]
+        logits = model.embed(texts, pooling="cls") @ head["kernel"] + head["bias"]
+        assert (logits.argmax(-1) == np.array(labels, int)).mean() > 0.65
+    assert json.loads((tmp_path / "runs/hinge/results.json").read_text())["dev"]["accuracy"] > 0.65
+    assert support.metrics(tmp_path / "runs/penalty", "train")[-1]["size"] > 0

@@ -12,16 +12,16 @@ import pytest
 
 import bertjax
 from bertjax import convert
-from bertjax.data import rows
 from bertjax.errors import UserError
 from bertjax.inference import onnx_export
-from bertjax.inference.network import Network
+from bertjax.inference.runner import Network
 from bertjax.interop import huggingface, loader
-from bertjax.interop.bundle import Dense, Embedding, SavedTask
+from bertjax.interop.bundle import DenseStep, Embedding, SavedTask
 from bertjax.interop.onnx import model_file, translation
 from bertjax.model import parameters
-from bertjax.model.head_config import Head, Output
+from bertjax.model.config import Head, HeadOptions
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
+from bertjax.text.examples import lay_out
 
 SHAPES = [(37, 5, 20, 11), (3,), (9, 9), (64, 6)]  # The lengths of each batch's examples.
 FAMILIES = ("roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta-v2", "mpnet", "modernbert")
@@ -39,7 +39,7 @@ TWO_CLASSES = SavedTask("classification", ("no", "yes"))
 def random_examples(tokenizer, lengths):
     rng = np.random.default_rng(sum(lengths))
     pieces = [rng.integers(5, len(tokenizer), length - 3).tolist() for length in lengths]
-    return [rows.lay_out(tokenizer.template, ids[::2], ids[1::2]) for ids in pieces]
+    return [lay_out(tokenizer.template, ids[::2], ids[1::2]) for ids in pieces]
 
 
 def assert_agrees(bundle, folder, shapes=SHAPES):
@@ -97,7 +97,7 @@ def test_convert_writes_the_layout_that_servers_read(make, command, tmp_path):
 
 def test_an_embedder_has_its_pooling_inside_and_is_written_the_same_each_time(make, tmp_path):
     rng = np.random.default_rng(0)
-    dense = Dense(rng.normal(0, 0.3, (32, 12)).astype(np.float32), np.ones(12, np.float32), "tanh")
+    dense = DenseStep(rng.normal(0, 0.3, (32, 12)).astype(np.float32), np.ones(12, np.float32), "tanh")
     embedding = Embedding("max and mean", normalize=True, dense=(dense,), truncate_dim=7)
     model = bertjax.Model(dataclasses.replace(make((), modern=True, local_window=8), embedding=embedding))
     model.save(tmp_path / "first", "onnx")
@@ -169,15 +169,15 @@ def test_every_family_and_head_agrees_with_us_and_with_transformers(tmp_path, mo
 @pytest.mark.parametrize(
     ("kind", "head", "fields"),
     [
-        ("tagging", Head(features="concat_last_four", bilstm_layers=2, bilstm_size=8), {"hidden_act": "relu"}),
-        ("classification", Head(features="sum_all", bilstm_layers=1, bilstm_size=8), {"hidden_act": "silu"}),
-        ("classification", Head("last", features="second_to_last"), {"causal": True}),
-        ("classification", Head("mean", features="embeddings"), {}),
+        ("tagging", HeadOptions(features="concat_last_four", bilstm_layers=2, bilstm_size=8), {"hidden_act": "relu"}),
+        ("classification", HeadOptions(features="sum_all", bilstm_layers=1, bilstm_size=8), {"hidden_act": "silu"}),
+        ("classification", HeadOptions("last", features="second_to_last"), {"causal": True}),
+        ("classification", HeadOptions("mean", features="embeddings"), {}),
     ],
 )
 def test_heads_that_only_bertjax_has(make, tmp_path, kind, head, fields):
     bundle = make((), SavedTask(kind, ("O", "B-X"), dataclasses.asdict(head)), **fields)
-    network = TaskNetwork(bundle.config, Output(2, pools=kind != "tagging"), head)
+    network = TaskNetwork(bundle.config, Head(2, pools=kind != "tagging"), head)
     rng = np.random.default_rng(0)
     shapes = parameters.flatten(parameters.shapes(network, *POSITIONS))
     flat = {name: rng.normal(0, 0.3, leaf.shape).astype(np.float32) for name, leaf in shapes.items()}

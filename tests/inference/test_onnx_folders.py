@@ -10,7 +10,7 @@ import pytest
 import bertjax
 from bertjax import evaluate, predict
 from bertjax.errors import UserError
-from bertjax.interop.bundle import Dense, Embedding, SavedTask
+from bertjax.interop.bundle import DenseStep, Embedding, SavedTask
 
 TEXTS = ["the cat sat on the mat", "hello", "the cat sat . " * 30]
 TWO_CLASSES = SavedTask("classification", ("no", "yes"))
@@ -68,7 +68,9 @@ def test_an_int8_file_that_is_far_off_is_not_written(make, tmp_path):
 
 @pytest.mark.slow
 def test_an_embedder_keeps_its_prompts_length_and_options(make, tmp_path):
-    dense = Dense(np.random.default_rng(0).normal(0, 0.3, (16, 12)).astype(np.float32), np.ones(12, np.float32), "tanh")
+    dense = DenseStep(
+        np.random.default_rng(0).normal(0, 0.3, (16, 12)).astype(np.float32), np.ones(12, np.float32), "tanh"
+    )
     embedding = Embedding("cls", True, 30, lowercase=True, dense=(dense,), prompts={"query": "Hello ", "document": ""})
     source, served = both(dataclasses.replace(make(()), embedding=embedding), tmp_path / "out")
     for options in ({}, {"prompt": "query", "width": 5}, {"pooling": "mean"}):

@@ -12,10 +12,10 @@ import pytest
 from support import toy_tokenizer
 
 import bertjax
-from bertjax import predict
+from bertjax import predict, tasks
 from bertjax.errors import UserError
 from bertjax.interop import huggingface
-from bertjax.interop.bundle import Embedding
+from bertjax.interop.bundle import Embedding, SavedTask
 
 TEXTS = ["Hello Émile", "the cat sat . " * 17, "", "on the mat"]
 
@@ -103,7 +103,7 @@ def test_the_input_is_never_overwritten(run, tmp_path):
 
 def test_an_untrained_head_is_refused(make):
     model = bertjax.Model(make(heads=("pooler",)))
-    assert model.default_task == "embed"
+    assert tasks.default_name(model.bundle, model.parts) == "embed"
     for task in ("fill-mask", "next-sentence"):
         with pytest.raises(UserError, match="has none"):
             model.predict([("cat", "[MASK]")], task)
@@ -137,7 +137,7 @@ def test_truncation_is_reported(model, caplog):
 
 def test_a_folders_own_embedding_settings_are_followed_or_refused(model, folder):
     own = bertjax.Model(dataclasses.replace(model.bundle, embedding=Embedding("cls", True, 4, lowercase=True)))
-    own.network = model.network
+    own._network = model.network
     first = model.predict("hello cat", "features", layers=[-1])[0]["features"][0]["layers"][0]["values"]
     np.testing.assert_allclose(own.embed("HELLO cat mat")[0], first / np.linalg.norm(first), atol=1e-5)
 
@@ -151,7 +151,7 @@ def test_input_is_read_one_window_ahead(model):
     read = itertools.count()
     results = model.stream(("cat " * 60 for _ in read), "embed")
     next(results)
-    chunk = model.window_tokens // 62 + 1
+    chunk = model.chunk_tokens // 62 + 1
     assert chunk <= next(read) <= 2 * chunk  # The next is read for as long as the devices are busy.
 
 
@@ -199,7 +199,7 @@ def test_a_failed_write_names_the_output_and_leaves_the_old_one(run, tmp_path, m
 @pytest.mark.parametrize("template", toy_tokenizer.TEMPLATES[:2])
 def test_masks_are_found_in_both_texts_whatever_the_tokenizer(model, template):
     toy = bertjax.Model(dataclasses.replace(model.bundle, tokenizer=toy_tokenizer.ToyTokenizer(template)))
-    toy.network = model.network
+    toy._network = model.network
     pair = ("ban<mask> del del del<mask>", "<mask> gir")
     (laid_out,) = toy.predict([("ban", "gir")], "tokens")
     assert len(laid_out["tokens"]) == 2 + template.overhead(is_pair=True)
@@ -237,3 +237,12 @@ def test_assigned_params_take_effect_in_embed_and_save(make, tmp_path):
     model.save(tmp_path / "out")
     np.testing.assert_equal(bertjax.load(tmp_path / "out").params, changed)
     assert "Weights replaced" in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_classifier_tokenises_each_text_once(make, monkeypatch):
+    task = SavedTask("classification", ("a", "b"), {"max_length": 16})
+    model = bertjax.Model(make(task=task, heads=("pooler", "classifier")))
+    encoded, encode = [], type(model.tokenizer).encode
+    monkeypatch.setattr(type(model.tokenizer), "encode", lambda self, text: encoded.append(text) or encode(self, text))
+    model.classify(["hello cat", ("the", "mat")])
+    assert encoded == ["hello cat", "the", "mat"]

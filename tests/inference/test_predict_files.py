@@ -12,8 +12,8 @@ import pytest
 
 import bertjax
 from bertjax import predict
-from bertjax.data.labelled import progress
 from bertjax.interop.bundle import SavedTask
+from bertjax.system import progress
 
 
 @pytest.fixture

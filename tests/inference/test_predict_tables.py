@@ -22,16 +22,16 @@ from hypothesis import strategies as st
 
 import bertjax
 from bertjax import predict
-from bertjax.data.labelled import input_files, progress, tables
-from bertjax.data.labelled.grids import Wanted
-from bertjax.data.labelled.records import Header, Row
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data import tables
+from bertjax.data.labelled import inputs
+from bertjax.data.tables import arrow, delimited, xlsx
+from bertjax.data.tables.header import WantedColumns
+from bertjax.data.tables.output import CopiedColumns, ResultColumn, ResultColumns, ResultRow, ResultTable
+from bertjax.data.tables.row import Header, Row
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
-from bertjax.inference.writing import delimited, parquet, workbook
-from bertjax.inference.writing.own_columns import OwnColumns
-from bertjax.inference.writing.result_columns import ResultColumns
-from bertjax.inference.writing.table import Scored, Table
 from bertjax.interop.bundle import Embedding, SavedTask
+from bertjax.system import progress
 
 RESULTS = ["tokens", "input_ids", "offsets", "truncated"]
 GRID = [
@@ -94,8 +94,8 @@ def test_the_inputs_columns_come_back_unchanged_and_then_the_results(run, tmp_pa
 
 
 def test_parquet_keeps_its_types_across_row_groups(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("bertjax.data.labelled.columnar.BATCH_ROWS", 3)
-    monkeypatch.setattr(parquet, "_GROUP_ROWS", 2)
+    monkeypatch.setattr("bertjax.data.tables.arrow.BATCH_ROWS", 3)
+    monkeypatch.setattr(arrow, "_GROUP_ROWS", 2)
     original = pyarrow.table(
         {
             "small": pyarrow.array([None, None, 1, 2, 3], pyarrow.int8()),
@@ -172,10 +172,14 @@ def test_no_formula_is_made_of_text(run, tmp_path):
 def table_of(texts, result_names=(), results=()):
     header = Header(["text", "id"])
     rows = [Row("here", header, [text, "1"]) for text in texts]
-    own = OwnColumns()
+    own = CopiedColumns()
     for row in rows:
         own.add(row)
-    return Table(own, list(result_names), [Scored(row, list(results)) for row in rows])
+    return ResultTable(
+        own,
+        [ResultColumn(name, joined=name == "predicted_labels") for name in result_names],
+        [ResultRow(row, list(results)) for row in rows],
+    )
 
 
 def test_results_are_never_formulas_and_several_labels_share_a_cell():
@@ -201,14 +205,16 @@ def test_any_text_survives_a_csv_file(texts):
 def test_any_text_survives_a_workbook(tmp_path_factory, texts):
     file = tmp_path_factory.getbasetemp() / "any.xlsx"
     with open(file, "wb") as stream:
-        workbook.write(table_of(texts), stream)
-    assert [row.text("text", "") for row in tables.rows(Source(str(file)), Data(), Wanted(["text"]))] == texts
+        xlsx.write(table_of(texts), stream)
+    assert [
+        row.text("text", "") for row in tables.rows(TableSource(str(file)), ReadOptions(), WantedColumns(["text"]))
+    ] == texts
 
 
 def test_what_a_sheet_cannot_hold_is_refused_and_never_cut(run, tmp_path, monkeypatch):
     (tmp_path / "in.txt").write_text("a" * 40_000)
     assert "holds at most 32,767" in run("in.txt", "out.xlsx", code=1)
-    monkeypatch.setattr(workbook, "SHEET_ROWS", 3)
+    monkeypatch.setattr(xlsx, "SHEET_ROWS", 3)
     (tmp_path / "in.txt").write_text("a\nb\nc")
     assert "would have 4 rows" in run("in.txt", "out.xlsx", code=1)
     assert not (tmp_path / "out.xlsx").exists()
@@ -291,8 +297,8 @@ def test_a_table_without_rows_is_reported(run, tmp_path, output):
 )
 def test_a_models_own_columns_are_found_without_flags(tmp_path, header, flags, texts):
     (tmp_path / "in.csv").write_text(f"{header}\na,b,c\n")
-    needs = input_files.Needs(first_column="title", second_column="text", needs_pair=True)
-    with input_files.opened(str(tmp_path / "in.csv"), input_files.Flags(**flags), needs) as file:
+    needs = inputs.InputColumns(first_column="title", second_column="text", needs_pair=True)
+    with inputs.open_file(str(tmp_path / "in.csv"), inputs.InputOptions(**flags), needs) as file:
         if texts:
             assert [given.texts() for given in file.read()] == [texts]
         else:
@@ -301,8 +307,8 @@ def test_a_models_own_columns_are_found_without_flags(tmp_path, header, flags, t
 
 
 def test_a_result_never_loses_a_key_to_the_first_ones_columns():
-    columns = ResultColumns({"entities": []}, taken=[], truncates=False, splits_vectors=True)
-    with pytest.raises(UserError, match="line 2 has 'predicted_tags'"):
+    columns = ResultColumns({"entities": []}, {}, splits_vectors=True)
+    with pytest.raises(UserError, match="line 2 has 'tags'"):
         columns.values({"entities": [], "tags": ["O"]}, "line 2")
 
 
@@ -390,8 +396,8 @@ def test_a_killed_run_leaves_the_earlier_output_whole(run, folder, tmp_path, nam
     script = """if True:
         import os, signal, sys
         from bertjax import predict
-        from bertjax.data.labelled import progress
-        from bertjax.inference.writing import parquet
+        from bertjax.data.tables import arrow
+        from bertjax.system import progress
 
         def killed_half_way(values, doing, total=None):
             for count, value in enumerate(values):
@@ -399,7 +405,7 @@ def test_a_killed_run_leaves_the_earlier_output_whole(run, folder, tmp_path, nam
                     os.kill(os.getpid(), signal.SIGKILL)
                 yield value
 
-        progress.logged, parquet._GROUP_ROWS = killed_half_way, 100
+        progress.logged, arrow._GROUP_ROWS = killed_half_way, 100
         predict.main(sys.argv[1:])
     """
     flags = ["--model", folder, "--task=tokens", "--input", tmp_path / "in.csv", "--output", tmp_path / name]

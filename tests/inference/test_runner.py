@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.data import rows
 from bertjax.inference import runner
-from bertjax.inference.network import Network
+from bertjax.inference.runner import Network
 from bertjax.interop.bundle import Embedding
+from bertjax.text.examples import Example, lay_out
 from bertjax.training import sharding
 
 LENGTHS = st.lists(st.integers(1, 512), max_size=80)
@@ -39,7 +39,7 @@ def test_outputs_come_back_in_order_from_many_batches(pools):
 
     Ids.pools = pools
     lengths = np.random.default_rng(0).integers(1, 128, 400).tolist()
-    examples = [rows.Example([index] * length, slice(0, length)) for index, length in enumerate(lengths)]
+    examples = [Example([index] * length, slice(0, length)) for index, length in enumerate(lengths)]
     mesh = sharding.make_mesh({"data": 2, "fsdp": 1, "model": 2})
     found = runner.Runner(mesh).run(Ids(), {}, examples)
     expected = list(range(400)) if pools else [example.input_ids for example in examples]
@@ -48,8 +48,8 @@ def test_outputs_come_back_in_order_from_many_batches(pools):
 
 def test_pooling_on_any_mesh_and_in_any_precision_agrees_with_numpy(make):
     bundle = make(num_hidden_layers=1)
-    examples = [rows.lay_out(bundle.tokenizer.template, range(10, 10 + length)) for length in (3, 40, 0, 9)]
-    expected = [hidden.mean(axis=0) for hidden in Network(bundle).last_layer(examples)]
+    examples = [lay_out(bundle.tokenizer.template, range(10, 10 + length)) for length in (3, 40, 0, 9)]
+    expected = [hidden[:, 0].mean(axis=0) for hidden in Network(bundle).layers(examples, (-1,))]
     mesh = sharding.make_mesh({"data": 1, "fsdp": 2, "model": 2})
     for dtype, tolerance in (("float32", 1e-5), ("bfloat16", 0.05)):
         found = Network(bundle, mesh, dtype).text_vectors(examples, Embedding("mean"))

@@ -42,9 +42,9 @@ def jobs(model, count):
 def test_eight_threads_with_large_inputs_and_mixed_tasks_get_the_results_of_one(make, chunk, count):
     bundle = make(("transform", "masked_lm", "pooler", "classifier"), SavedTask("classification", ("score",)))
     model = bertjax.Model(bundle)
-    model.window_tokens = chunk or model.window_tokens
+    model.chunk_tokens = chunk or model.chunk_tokens
     tokens = sum(len(found["input_ids"]) for found in model.predict(texts(0, count), "tokens"))
-    assert tokens > 1.4 * model.window_tokens  # So that each call reads ahead.
+    assert tokens > 1.4 * model.chunk_tokens  # So that each call reads ahead.
     together = threading.Barrier(THREADS)
 
     def run(job):

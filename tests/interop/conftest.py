@@ -6,7 +6,7 @@ import string
 import numpy as np
 import pytest
 
-from bertjax.interop import huggingface, shapes, tensors
+from bertjax.interop import huggingface, names, tensors
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
 from bertjax.system import cli
@@ -33,7 +33,7 @@ def make():
         generator = np.random.default_rng(0)
         flat = {
             name: generator.normal(name.endswith("scale"), 0.3, shape).astype(np.float32)
-            for name, shape in shapes.standard(config, len(task.labels) if task and task.labels else 1).items()
+            for name, shape in names.standard_shapes(config, len(task.labels) if task and task.labels else 1).items()
             if name.partition("/")[0] in ("encoder", *heads)
         }
         return Bundle(config, WordPiece(PIECES, Normalizer(False, False)), tensors.unflatten(flat), task)

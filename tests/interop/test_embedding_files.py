@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import bertjax
 from bertjax import convert, predict
 from bertjax.errors import UserError
-from bertjax.interop import embedding_files, huggingface, loader
-from bertjax.interop.bundle import CrossEncoder, Dense, Embedding, SavedTask
+from bertjax.interop import huggingface, loader
+from bertjax.interop.bundle import CrossEncoder, DenseStep, Embedding, SavedTask
+from bertjax.interop.sentence_transformers import is_complete, read_embedding, write_embedding
 from bertjax.system import files
 
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
@@ -25,7 +26,7 @@ SCORE = SavedTask("classification", ("score",))
 def dense(inputs, outputs, activation="tanh"):
     rng = np.random.default_rng(0)
     kernel, bias = (rng.normal(0, 0.3, shape).astype(np.float32) for shape in ((inputs, outputs), outputs))
-    return Dense(kernel, bias, activation)
+    return DenseStep(kernel, bias, activation)
 
 
 @st.composite
@@ -51,8 +52,8 @@ def embeddings(draw):
 @given(embeddings())
 def test_any_settings_read_back_as_they_were_written(tmp_path_factory, embedding):
     folder = files.path(tmp_path_factory.mktemp("settings"))
-    embedding_files.write(embedding, folder, 4)
-    assert embedding_files.read(folder, 4) == embedding and embedding_files.is_complete(folder)
+    write_embedding(embedding, folder, 4)
+    assert read_embedding(folder, 4) == embedding and is_complete(folder)
 
 
 @pytest.fixture

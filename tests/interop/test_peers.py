@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax.interop import hub, huggingface, loader, weight_files
+from bertjax import tasks
+from bertjax.interop import hub, huggingface, loader, tensors
 from bertjax.interop.bundle import SavedTask
 from bertjax.model import parameters
-from bertjax.model.config import Execution
+from bertjax.model.config import Execution, HeadOptions
 from bertjax.model.heads import PreTraining
-from bertjax.model.task_heads import Head, TaskNetwork
-from bertjax.tasks.table import TASKS
+from bertjax.model.task_heads import TaskNetwork
+from bertjax.tasks import TASKS
 from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 torch = pytest.importorskip("torch")
@@ -101,7 +102,7 @@ def test_modernbert_base_gives_the_same_logits_beyond_its_window():
     name = "answerdotai/ModernBERT-base"
     texts = [" ".join(PAIRS[0] + PAIRS[1]) * 7]
     inputs = transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
-    folder = hub.fetch(name, ("config.json", *weight_files.PATTERNS))
+    folder = hub.fetch(name, ("config.json", *tensors.PATTERNS))
     config = loader.read_config(folder / "config.json")
     assert inputs.input_ids.shape[1] > config.local_window
     logits, _ = pretraining_logits(config, huggingface.read_params(folder, config, None, name), inputs)
@@ -117,7 +118,7 @@ def test_sentence_embeddings_match_sentence_transformers(tmp_path):
     peer = pytest.importorskip("sentence_transformers").SentenceTransformer(name, device="cpu")
     texts = [*PAIRS[0], "", "Longer than the folder's own limit of 256 tokens. " * 25, *PAIRS[1]]
     model = bertjax.load(name)
-    assert model.default_task == "embed"
+    assert tasks.default_name(model.bundle, model.parts) == "embed"
     assert_close(model.embed(texts), peer.encode(texts), 1e-5)
 
     peer.save(str(tmp_path / "theirs"), create_model_card=False)
@@ -183,9 +184,9 @@ def test_task_heads_mean_the_same_in_transformers(make, assert_same, edit_json, 
     labels = ("b", "c", "a") if kind in ("classification", "tagging") else ()
     task = SavedTask(kind, labels, {"pooling": "mean"} if pooling == "mean" else {})
     model = TaskNetwork(
-        make(modern=modern, num_hidden_layers=1).config, TASKS[kind].output("abc"), Head(pooling=pooling)
+        make(modern=modern, num_hidden_layers=1).config, TASKS[kind].head("abc"), HeadOptions(pooling=pooling)
     )
-    heads = (model.output_name, "transform" if modern else "pooler" * model.pools)
+    heads = (model.head.name, "transform" if modern else "pooler" * model.head.pools)
     bundle = make(heads, task, modern, num_hidden_layers=1)
     huggingface.save(bundle, tmp_path)
 
@@ -195,7 +196,7 @@ def test_task_heads_mean_the_same_in_transformers(make, assert_same, edit_json, 
     ours = apply(model, bundle.params, batch)
     outputs = their_outputs(open_export(tmp_path), {n: v[None] if kind == "choice" else v for n, v in inputs.items()})
     theirs = np.stack(outputs[:2], axis=-1) if kind == "span" else outputs.logits.numpy().reshape(ours.shape)
-    real = np.s_[:] if model.pools else batch["example_ids"] > 0
+    real = np.s_[:] if model.head.pools else batch["example_ids"] > 0
     assert_close(ours[real], theirs[real])
 
     edit_json(tmp_path / "config.json", bertjax={"format_version": 1})  # As if transformers had made it.

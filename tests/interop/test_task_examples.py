@@ -7,13 +7,11 @@ import numpy as np
 import pytest
 
 import bertjax
+from bertjax import tasks
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model import parameters
-from bertjax.model.config import ModelConfig
-from bertjax.model.head_config import Head
+from bertjax.model.config import HeadOptions, ModelConfig
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
-from bertjax.tasks import table
-from bertjax.tasks.task import Settings
 from bertjax.text import kinds
 from bertjax.text.subword import classes
 from bertjax.text.tokenizer import ROBERTA_TOKENS
@@ -51,10 +49,10 @@ def exported(folder, tokenizer, kind, labels=(), **settings):
     modern = {"pre_norm": True, "rotary": True, "gated": True, "use_bias": False, "type_vocab_size": 0}
     is_modern = tokenizer is learned("bpe")
     fields = {"max_position_embeddings": 64, "initializer_range": 0.4, **(modern if is_modern else {})}
-    config, head = ModelConfig(len(tokenizer), 16, 1, 2, 16, **fields), Head("mean" if is_modern else "cls")
-    shapes = parameters.shapes(TaskNetwork(config, table.find(kind).output(labels), head), *POSITIONS)
+    config, head = ModelConfig(len(tokenizer), 16, 1, 2, 16, **fields), HeadOptions("mean" if is_modern else "cls")
+    shapes = parameters.shapes(TaskNetwork(config, tasks.find(kind).head(labels), head), *POSITIONS)
     params = parameters.resize_vocabulary(parameters.initialize(shapes, config, 0), len(tokenizer))
-    saved = dataclasses.asdict(Settings(max_length=32)) | dataclasses.asdict(head) | settings
+    saved = dataclasses.asdict(tasks.find(kind).settings_class(max_length=32)) | dataclasses.asdict(head) | settings
     bertjax.Model(Bundle(config, tokenizer, params, SavedTask(kind, labels, saved))).save(folder / "model")
 
     *_, example = (folder / "model/README.md").read_text().split("```python")

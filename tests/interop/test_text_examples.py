@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import bertjax
-from bertjax.interop.bundle import CrossEncoder, Dense, Embedding, SavedTask
-from bertjax.tasks.reranking import SIGMOID
+from bertjax.interop.bundle import CrossEncoder, DenseStep, Embedding, SavedTask
+from bertjax.tasks.search.reranking import SIGMOID
 from bertjax.text import kinds
 from bertjax.text.tokenizer_kind import Casing
 
@@ -56,7 +56,9 @@ def run_examples(folder, texts):
 
 @pytest.mark.parametrize("prompts", [{}, {"query": "Who: ", "document": "passage: "}, {"query": "Who: "}])
 def test_an_embedders_examples_agree(build, tmp_path, prompts):
-    dense = Dense(np.random.default_rng(0).normal(0, 0.3, (16, 12)).astype(np.float32), np.ones(12, np.float32), "tanh")
+    dense = DenseStep(
+        np.random.default_rng(0).normal(0, 0.3, (16, 12)).astype(np.float32), np.ones(12, np.float32), "tanh"
+    )
     model = build((), embedding=Embedding("mean", True, 40, lowercase=True, dense=(dense,), prompts=prompts))
     model.save(tmp_path / "out")
     for texts in TEXTS:

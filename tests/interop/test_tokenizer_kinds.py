@@ -9,8 +9,9 @@ import pytest
 from bertjax import convert, vocab
 from bertjax.interop import huggingface, loader, publish
 from bertjax.system import files
-from bertjax.text import kinds, learning
-from bertjax.text.tokenizer import Encoding, Template, Tokenizer
+from bertjax.text import kinds
+from bertjax.text.examples import Encoding, Template
+from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.tokenizer_kind import Casing, TokenizerKind
 
 SPECIAL = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
@@ -66,7 +67,7 @@ def letters(monkeypatch):
 
 
 def test_it_is_learned_into_a_folder_that_loads_as_a_vocabulary(tmp_path):
-    learned = learning.learn_once("letters", files.path(tmp_path), lambda: ["aab" * 9, "cab"], 7, Casing())
+    learned = kinds.learn_once("letters", files.path(tmp_path), lambda: ["aab" * 9, "cab"], 7, Casing())
     assert learned.pieces == (*SPECIAL, "a", "b")
     for name in (tmp_path, tmp_path / "tokenizer.json"):
         assert loader.load_tokenizer(name).pieces == learned.pieces

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bertjax import vocab
-from bertjax.interop import growth, huggingface, loader, tensors
+from bertjax.interop import extend_vocab, huggingface, loader, tensors
 from bertjax.text import kinds
 
 WORDS = ["cats", "mats", "hellos", "dog", "xy", "Ω"]
@@ -53,7 +53,7 @@ def test_mined_words_are_those_that_save_most_tokens(command, folder, corpus, tm
 
 
 def test_new_words_first_take_a_padded_tables_spare_rows(make):
-    grown = growth.extend(make(vocab_size=80), WORDS[:2])
+    grown = extend_vocab.extend(make(vocab_size=80), WORDS[:2])
     assert grown.tokenizer.encode("mats").ids == [75] and grown.config.vocab_size == 80
 
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 from support.gradients import assert_same, draw
 
-from bertjax.model import attention, dropout, fast_attention
+from bertjax.model import attention, dropout
 
 EXAMPLES = np.array([[1, 1, 1, 2, 2, 0], [1, 2, 2, 2, 2, 3]])
 PLACES = np.array([[0, 2, 3, 4, 1], [5, 0, 2, 2, 4]])
@@ -26,7 +26,7 @@ def new_pattern(rate=0.3, **limits):
 
 
 @pytest.mark.parametrize(
-    "function", [attention.plain, lambda *inputs: fast_attention.attend(*inputs)[0]], ids=["plain", "fast"]
+    "function", [attention.plain, lambda *inputs: attention.with_fast_gradient(*inputs)[0]], ids=["plain", "fast"]
 )
 def test_attention_has_the_outputs_and_derived_gradients_of_its_formula(function):
     pattern = new_pattern()

@@ -9,11 +9,12 @@ import support
 from bertjax import config as configs
 from bertjax.config import common
 from bertjax.interop import loader
-from bertjax.model import dropout, inspection, parameters
+from bertjax.model import dropout, parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
 from bertjax.model.heads import PreTraining
 from bertjax.objectives import masked_lm
+from bertjax.tasks import forwards
 from bertjax.training.loss import RowKeys
 
 SMALL = ModelConfig(len(support.PIECES), 16, 2, 2, 32, initializer_range=0.2)
@@ -126,7 +127,7 @@ def test_in_a_left_to_right_model_no_output_depends_on_a_later_token():
 def test_attention_maps_respect_the_local_window():
     row = np.arange(10)[None]
     batch = {"input_ids": row, "position_ids": row, "token_type_ids": row * 0, "example_ids": row * 0 + 1}
-    weights = jax.jit(inspection.attention_weights, static_argnums=0)(MODERN, new_params(MODERN)["encoder"], batch)
+    weights = jax.jit(forwards.attention_weights, static_argnums=0)(MODERN, new_params(MODERN), batch)
     assert_close(weights.sum(-1), np.ones((3, 1, 2, 10)), 1e-5)
     assert (weights[0] > 0).all()
     np.testing.assert_array_equal(weights[1, 0, 0] > 0, abs(row - row.T) <= 3)

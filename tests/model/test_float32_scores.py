@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from support.attention import problem
 
-from bertjax.model import attention, bands, relative
+from bertjax.model import attention, relative
 from bertjax.model.config import ModelConfig
+from bertjax.model.pattern import bands_pay
 
 SIZE = 48  # Its square root is no power of two, so scaling a bfloat16 query would round it.
 
@@ -50,7 +51,7 @@ def exact_probabilities(query, key, pattern, bias=0.0):
 )
 def test_large_scores_lose_nothing_to_bfloat16(name, settings):
     (query, key, value), pattern, output_grad = with_large_scores(**settings)
-    assert bands.pay(pattern) == ("window" in settings)
+    assert bands_pay(pattern) == ("window" in settings)
     bias = np.linspace(1000, 1004, key.shape[1], dtype=np.float32) if name == "bias" else None
 
     def attend(value):

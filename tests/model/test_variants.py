@@ -11,14 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax.errors import UserError
-from bertjax.model import dropout, inspection, parameters, relative
+from bertjax.model import dropout, parameters, relative
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
 from bertjax.objectives import masked_lm
-from bertjax.training import memory, sharding, step
+from bertjax.tasks import forwards
+from bertjax.training import sharding, step, step_cost
 from bertjax.training import state as train_state
 from bertjax.training.optimizer import Optimizer
-from bertjax.training.passes import Pass
+from bertjax.training.step_cost import Pass
 
 SMALL = ModelConfig(len(support.PIECES), 16, 1, 2, 32, max_position_embeddings=32, initializer_range=0.2)
 BUCKETS = {"relative_buckets": 8, "relative_distance": 12}
@@ -128,7 +129,7 @@ def test_the_attention_that_a_report_shows_has_the_relative_bias():
     params = new_params(config)["encoder"]
     params["relative"]["table"][0] = 50  # The bucket of a token with itself.
     batch = support.random_rows()
-    weights = jax.jit(functools.partial(inspection.attention_weights, config))(params, batch)
+    weights = jax.jit(functools.partial(forwards.attention_weights, config))({"encoder": params}, batch)
     to_itself = np.einsum("lbhqq->bqlh", weights)[batch["example_ids"] > 0]
     np.testing.assert_allclose(to_itself, 1, atol=1e-4)
 
@@ -175,7 +176,7 @@ def test_memory_counts_shared_weights_once_and_their_activations_at_every_depth(
 
     def bytes_of(rows, **fields):
         model = dataclasses.replace(SMALL, **{"num_hidden_layers": 6} | fields)
-        return memory.step_bytes([Pass(model)], memory.BatchShape(rows, 32), execution, mesh, accumulation=1)
+        return step_cost.step_bytes([Pass(model)], step_cost.BatchShape(rows, 32), execution, mesh, accumulation=1)
 
     assert bytes_of(0, shared_layers=True) == bytes_of(0, num_hidden_layers=1) < bytes_of(0)
     assert bytes_of(8, shared_layers=True) - bytes_of(0, shared_layers=True) == bytes_of(8) - bytes_of(0)

@@ -9,9 +9,10 @@ import support
 
 import bertjax
 from bertjax.errors import UserError
-from bertjax.model import inspection, parameters, wiring
+from bertjax.model import parameters, wiring
 from bertjax.model.config import ModelConfig
 from bertjax.model.encoder import Encoder
+from bertjax.tasks import forwards
 
 LAPTOP = ModelConfig(vocab_size=500, hidden_size=128, num_hidden_layers=2, num_attention_heads=4, intermediate_size=64)
 WIDER = dataclasses.replace(LAPTOP, hidden_size=192, num_attention_heads=3, initializer_range=0.05)
@@ -31,10 +32,10 @@ def random_params(config, seed=0):
 
 @pytest.mark.parametrize("config", [LAPTOP, WIDER], ids=["laptop", "wider"])
 def test_the_heads_look_at_a_copy_in_the_other_text_and_at_the_two_neighbours(config):
-    weights_of = jax.jit(inspection.attention_weights, static_argnums=0)
+    weights_of = jax.jit(forwards.attention_weights, static_argnums=0)
     for seed in range(3):
         params = wiring.wire(random_params(config, seed), config)
-        looks_at = np.asarray(weights_of(config, params["encoder"], BATCH))[:, 0].argmax(-1)  # [layers, heads, queries]
+        looks_at = np.asarray(weights_of(config, params, BATCH))[:, 0].argmax(-1)  # [layers, heads, queries]
         assert looks_at[0, 0, 5:15].tolist() == [*range(10, 15), *range(5, 10)]
         assert np.mean(looks_at[:, 1, 1:] == np.arange(19)) > 0.7
         assert np.mean(looks_at[:, 2, :-1] == np.arange(1, 20)) > 0.7

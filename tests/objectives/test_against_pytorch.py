@@ -10,7 +10,7 @@ from support.objectives import ALBERT, DEBERTA, ELECTRA, OUTPUTS, RELATIONS
 from torch.nn import functional
 
 from bertjax.interop import huggingface, loader
-from bertjax.model import generator
+from bertjax.model import parameters
 from bertjax.objectives import replaced_tokens
 
 pytestmark = pytest.mark.slow
@@ -105,9 +105,9 @@ def test_replaced_tokens(keys, tmp_path):
 
     # Under disentangled sharing, transformers' two models have separate tables, whose gradients are the delta's and
     # the shared table's.
-    model_gradients = generator.discriminator_params(gradients, detach=np.zeros_like)
+    model_gradients = parameters.discriminator_params(gradients, detach=np.zeros_like)
     objectives.assert_same_gradients(their_model, families.under_their_names(our_model, model_gradients))
-    generator_gradients = generator.generator_params(gradients)
+    generator_gradients = parameters.generator_params(gradients)
     objectives.assert_same_gradients(their_generator, families.under_their_names(our_generator, generator_gradients))
     if keys is DEBERTA:
         for (layer, name), weight in head.items():

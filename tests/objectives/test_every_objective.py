@@ -15,7 +15,7 @@ from bertjax import plan, report
 from bertjax.interop import loader
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.system import cli
-from bertjax.training import memory, passes, sharding, state, step
+from bertjax.training import sharding, state, step, step_cost
 from bertjax.training.optimizer import Optimizer
 
 VARIANTS = {"electra": ELECTRA, "deberta": DEBERTA, "outputs": OUTPUTS, "relations": RELATIONS, "albert": ALBERT}
@@ -121,7 +121,7 @@ def test_transformers_opens_a_student_of_bert_tiny(shared, tmp_path):
 def test_the_flops_of_every_pass_are_counted(teacher, tmp_path):
     """On full rows of one example. The count takes each encoder's last layer as whole, as BERT's MFU always has."""
     tokens, pairs, masked = 32, 32**2, 5
-    workload = passes.Workload(tokens, pairs, masked)
+    workload = step_cost.Workload(tokens, pairs, masked)
 
     def layers(count, hidden, inner):
         return count * (tokens * (4 * hidden**2 + 2 * hidden * inner) + 2 * hidden * pairs)
@@ -133,7 +133,9 @@ def test_the_flops_of_every_pass_are_counted(teacher, tmp_path):
         return 3 * (tokens * hidden**2 + pairs * hidden)
 
     def counted(keys):
-        return passes.flops(objectives.resolve(tmp_path, objectives.with_teacher(keys, teacher)).passes, workload)
+        return step_cost.step_flops(
+            objectives.resolve(tmp_path, objectives.with_teacher(keys, teacher)).passes, workload
+        )
 
     # Multiply-adds: 6 FLOPs each in a network that learns, and 2 in a teacher.
     discriminator = layers(2, 16, 32) + tokens * 12 * 16
@@ -146,16 +148,16 @@ def test_the_flops_of_every_pass_are_counted(teacher, tmp_path):
 
 def test_the_memory_estimate_holds_a_students_logits_and_its_relations():
     step_bytes = functools.partial(
-        memory.step_bytes,
-        batch=memory.BatchShape(rows=4, length=512, predictions=80),
+        step_cost.step_bytes,
+        batch=step_cost.BatchShape(rows=4, length=512, predictions=80),
         execution=Execution(),
         mesh={"data": 1, "fsdp": 1, "model": 1},
         accumulation=1,
     )
     model = ModelConfig(hidden_size=16, num_attention_heads=1, intermediate_size=16)
-    plain = step_bytes([passes.Pass(model)])
-    assert step_bytes([passes.Pass(model, scores_every_token=True)]) > plain + 4 * 512 * model.vocab_size * 4
-    assert step_bytes([passes.Pass(model, relation_heads=48)]) > plain + 4 * 48 * 512**2 * 4
+    plain = step_bytes([step_cost.Pass(model)])
+    assert step_bytes([step_cost.Pass(model, scores_every_token=True)]) > plain + 4 * 512 * model.vocab_size * 4
+    assert step_bytes([step_cost.Pass(model, relation_heads=48)]) > plain + 4 * 48 * 512**2 * 4
 
 
 def test_plan_needs_no_teacher_on_this_machine(capsys, monkeypatch):

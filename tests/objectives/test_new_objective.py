@@ -1,4 +1,4 @@
-"""An objective that the package has never heard of needs only its line in the table, and a config."""
+"""An objective that the package has never heard of, with keys, constants and a second model of its own."""
 
 import functools
 import json
@@ -10,17 +10,16 @@ import numpy as np
 import pytest
 from support import metrics, run_train, weights
 
-from bertjax import plan
+from bertjax import extend, objectives, plan
 from bertjax.interop import loader
 from bertjax.model import dropout, parameters
 from bertjax.model.heads import PreTraining
-from bertjax.objectives import table
 from bertjax.objectives.masked_lm import MaskedLM
 from bertjax.system import cli
 from bertjax.training import step
 from bertjax.training.loss import Loss, Sum
 from bertjax.training.optimizer import Optimizer
-from bertjax.training.passes import Pass
+from bertjax.training.step_cost import Pass
 
 CONFIG = """
 from support.nano import get_config as nano
@@ -38,6 +37,7 @@ def get_config():
 class Imitation(MaskedLM):
     """Masked words, plus a mentor's logits at a random half of the rows. It exports a second model too."""
 
+    name = "imitation"
     keys = ("mentor",)
     folders = ("model", "encoder")
 
@@ -80,7 +80,8 @@ def imitation_loss(masked_lm, student, mentor):
 
 @pytest.fixture
 def flags(nano, nano_finished, tmp_path, monkeypatch):
-    monkeypatch.setitem(table.OBJECTIVES, "imitation", Imitation)
+    monkeypatch.setattr(objectives, "OBJECTIVES", dict(objectives.OBJECTIVES))
+    assert extend.register(Imitation) == "imitation"
     (tmp_path / "imitation.py").write_text(CONFIG)
     shutil.copytree(nano_finished / "model", tmp_path / "mentor")
     return [*nano, f"--config={tmp_path}/imitation.py", f"--config.mentor={tmp_path}/mentor"]

@@ -11,7 +11,7 @@ from support.objectives import DEBERTA, ELECTRA
 
 from bertjax.errors import UserError
 from bertjax.interop import families, huggingface, loader
-from bertjax.model import dropout, generator, parameters
+from bertjax.model import dropout, parameters
 from bertjax.model.config import ModelConfig
 from bertjax.objectives import replaced_tokens
 
@@ -64,7 +64,7 @@ def test_a_run_goes_on_from_both_exported_networks(keys, tmp_path):
 
 def test_a_new_run_starts_with_no_delta_and_two_different_networks(tmp_path):
     params = objectives.resolve(tmp_path, DEBERTA).initial_params(None, seed=0)
-    model, whole_generator = generator.discriminator_params(params), generator.generator_params(params)
+    model, whole_generator = parameters.discriminator_params(params), parameters.generator_params(params)
     np.testing.assert_equal(model["encoder"]["embeddings"]["word"], whole_generator["encoder"]["embeddings"]["word"])
     first_queries = [network["encoder"]["layers"]["query"]["kernel"][0] for network in (model, whole_generator)]
     assert not np.allclose(*first_queries)

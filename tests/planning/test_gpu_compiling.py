@@ -20,9 +20,10 @@ from bertjax.data import rows
 from bertjax.model import dropout, parameters
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import INPUTS, Encoder
-from bertjax.planning import compiling, costs, gpus
-from bertjax.training import memory, sharding
-from bertjax.training.passes import Pass
+from bertjax.planning import compiling, costs, machines
+from bertjax.planning.machines import CARDS, describe_gpus
+from bertjax.training import sharding, step_cost
+from bertjax.training.step_cost import Pass
 
 PLUGIN = pathlib.Path(sys.prefix) / "gpu-compiler"
 
@@ -54,7 +55,7 @@ def test_a_whole_step_compiles_for_eight_h100s_in_the_memory_that_was_planned(na
         print(name, attention, found)
         assert found["has kernels"] == (attention == "gpu")
         assert 0.95 <= found["estimated"] / found["compiled"] <= 1.15
-        assert found["compiled"] < gpus.describe("h100").device.memory
+        assert found["compiled"] < machines.describe_gpus("h100").device.memory
         # Only an embedder compares rows, and so has to pass their vectors round.
         assert name == "embedder" or "all-to-all" not in found["collectives"]
 
@@ -85,11 +86,13 @@ def pretraining_steps(name, attention, machines):
 
 def embedders_step(attention, machines):
     """BERT-Base on 1,024 pairs, in 512 rows of 512 tokens."""
-    model, batch = ModelConfig(), memory.BatchShape(rows=512, length=512)
+    model, batch = ModelConfig(), step_cost.BatchShape(rows=512, length=512)
     execution = dataclasses.replace(Execution.on("gpu"), attention="plain" if attention == "auto" else attention)
     mesh = sharding.make_mesh({"data": machines.device_count, "fsdp": 1, "model": 1}, machines.devices())
     lowered = programs.lower_embedder(model, execution, mesh, batch.rows, rows.Layout(batch.length, 8), pairs=1024)
-    yield figures(lowered, memory.step_bytes([Pass(model, scores_vocabulary=False)], batch, execution, mesh.shape, 1))
+    yield figures(
+        lowered, step_cost.step_bytes([Pass(model, scores_vocabulary=False)], batch, execution, mesh.shape, 1)
+    )
 
 
 def kernel_count(machines, dtype, head_size):
@@ -108,10 +111,10 @@ def kernel_count(machines, dtype, head_size):
 
 
 def check(name, attention=None):
-    if name in gpus.CARDS:
-        card = gpus.describe(name)
+    if name in CARDS:
+        card = describe_gpus(name)
         return [kernel_count(card, dtype, size) for dtype in ("bfloat16", "float32") for size in (64, 128)]
-    machines = gpus.describe("h100-8")
+    machines = describe_gpus("h100-8")
     if name == "embedder":
         return list(embedders_step(attention, machines))
     return list(pretraining_steps(name, attention, machines))

@@ -78,13 +78,13 @@ def lower(name, folder):
 
     from bertjax import config
     from bertjax.config import pretraining
-    from bertjax.planning import compiling, slices
+    from bertjax.planning import compiling, machines
     from bertjax.pretraining import inputs, recipe
     from bertjax.training import sharding
 
     file, flags, _ = RUNS[name]
     settings, model = inputs.resolve_without_fetching(pretraining.check(config.load(f"configs/{file}.py", flags)))
-    tpu = slices.describe("v4-128")
+    tpu = machines.describe_slice("v4-128")
     mesh = sharding.make_mesh(sharding.mesh_shape(settings.run.mesh, tpu.device_count, model))
     attention = "plain" if model.has_attention_bias else "tpu"
     execution = dataclasses.replace(settings.run.execution("tpu"), attention=attention)

@@ -49,13 +49,13 @@ def lower_large(folder):
 
     from bertjax import config
     from bertjax.config import pretraining
-    from bertjax.planning import compiling, slices
+    from bertjax.planning import compiling, machines
     from bertjax.pretraining import inputs, recipe
     from bertjax.training import sharding
 
     settings = pretraining.check(config.load("configs/large.py"))
     model = inputs.resolve_model(settings, None, None)
-    tpu = slices.describe("v4-128")
+    tpu = machines.describe_slice("v4-128")
     mesh = sharding.make_mesh(sharding.mesh_shape(settings.run.mesh, tpu.device_count, model))
     execution = dataclasses.replace(settings.run.execution("tpu"), attention="tpu")
     for phase in recipe.build(settings, model).phases:

@@ -8,7 +8,7 @@ import support
 from bertjax import plan
 from bertjax.config import pretraining
 from bertjax.model.config import Execution
-from bertjax.planning import compiling, slices
+from bertjax.planning import compiling, machines
 from bertjax.pretraining import recipe
 from bertjax.pretraining.inputs import resolve_model
 from bertjax.system import cli
@@ -71,7 +71,7 @@ def test_a_multi_host_step_moves_only_weights_and_scalars_between_chips():
     shape = {"model.hidden_size": 128, "model.num_hidden_layers": 2, "model.intermediate_size": 256, "batch_size": 512}
     settings = pretraining.check(support.load_config("configs/smoke.py", **shape))
     found = recipe.build(settings, resolve_model(settings, None, None))
-    mesh = sharding.make_mesh({"data": 16, "fsdp": 1, "model": 1}, slices.describe("v5e-16").devices())
+    mesh = sharding.make_mesh({"data": 16, "fsdp": 1, "model": 1}, machines.describe_slice("v5e-16").devices())
     assert len({device.process_index for device in mesh.devices.flat}) == 4
     moved = compiling.collectives(
         compiling.lower(found.phases[0], settings.run.optimizer, Execution.on("tpu"), mesh, 1).compile()

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from bertjax.errors import UserError
-from bertjax.planning import slices, tpu_types
+from bertjax.planning import machines, tpu_types
 
 
 # The topologies are those of Google's v5p page and of MaxText's accelerator_to_spec_map.py.
@@ -27,14 +27,14 @@ from bertjax.planning import slices, tpu_types
     ],
 )
 def test_plan_knows_the_slices_that_google_offers(name, topology, hosts):
-    found = slices.describe(name)
+    found = machines.describe_slice(name)
     assert (found.topology_name, found.hosts) == (topology, hosts)
 
 
 @pytest.mark.parametrize("name", ["v4-24", "v3-16", "v4-192", "v5p-12416", "v6e-512", "v4", "v4-"])
 def test_other_sizes_are_refused_with_the_ones_that_exist(name):
     with pytest.raises(UserError, match=f"comes as {name.partition('-')[0]}-"):
-        slices.describe(name)
+        machines.describe_slice(name)
 
 
 def test_the_table_loads_with_no_package_installed():

@@ -9,7 +9,7 @@ import support
 from support import metrics, run_train, weights
 
 from bertjax.errors import EXIT_RETRY, Retry
-from bertjax.pretraining import feeds
+from bertjax.pretraining import batches
 from bertjax.training import checkpoints
 
 
@@ -149,7 +149,7 @@ def test_a_run_that_blew_up_goes_back_as_its_message_says(nano, tmp_path, capsys
 def test_another_order_of_the_data_is_announced_once(nano, nano_finished, tmp_path, capsys):
     old = shutil.copytree(nano_finished, tmp_path / "old")
     stored = json.loads((old / "config.json").read_text())
-    (old / "config.json").write_text(json.dumps(stored | {"data_order": feeds.ORDER_VERSION - 1}))
+    (old / "config.json").write_text(json.dumps(stored | {"data_order": batches.ORDER_VERSION - 1}))
 
     def notices(*flags):
         assert run_train(*nano, *flags) == 0

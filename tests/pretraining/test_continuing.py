@@ -15,7 +15,7 @@ from bertjax.interop import huggingface, loader
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
 from bertjax.pretraining import continuing
-from bertjax.pretraining.continuing import suited_to
+from bertjax.pretraining.continuing import with_recipe_of
 from bertjax.pretraining.inputs import open_inputs
 from bertjax.training.workdir import Workdir
 
@@ -38,7 +38,7 @@ from bertjax.training.workdir import Workdir
 )
 def test_shipped_pairs_give_way_to_a_family_that_never_saw_any(family, flags, examples, next_sentence):
     asked = pretraining.check(support.load_config("configs/continue.py", **{"data.corpus": "any"} | flags))
-    found = suited_to(asked, Bundle(ModelConfig(), support.TOKENIZER, family=family))
+    found = with_recipe_of(asked, Bundle(ModelConfig(), support.TOKENIZER, family=family))
     assert {(phase.rows.examples, phase.rows.next_sentence) for phase in found.phases} == {(examples, next_sentence)}
     assert (found.as_written["data"]["examples"], found.as_written["next_sentence"]) == (examples, next_sentence)
 
@@ -49,7 +49,7 @@ def asked(**keys):
 
 def test_the_masks_and_the_optimizer_follow_the_family_unless_the_user_chose_them():
     def found(family, **keys):
-        settings = suited_to(asked(**keys), Bundle(ModelConfig(), support.TOKENIZER, family=family))
+        settings = with_recipe_of(asked(**keys), Bundle(ModelConfig(), support.TOKENIZER, family=family))
         masking = settings.phases[0].rows.masking
         assert dataclasses.asdict(masking) == settings.as_written["masking"]
         return settings.run.optimizer.name, masking.rate, masking.ngram, masking.mask

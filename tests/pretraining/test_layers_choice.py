@@ -9,7 +9,7 @@ import support
 from bertjax.model.config import Execution
 from bertjax.pretraining import placement
 from bertjax.system import files
-from bertjax.training import choosing
+from bertjax.training import autotune
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_a_long_phase_times_both_once_and_trains_alike(
         losses.append([run().read()["loss"] for run in runs.values()])
         return {"scanned": 1.0, "unrolled": unrolled_seconds}
 
-    monkeypatch.setattr(choosing, "seconds", seconds)
+    monkeypatch.setattr(autotune, "time_runs", seconds)
     monkeypatch.setattr(placement, "_SECONDS_TO_REPAY_UNROLLING", 0)
     assert train(nano, tmp_path) == [expected]
     ((scanned, unrolled),) = losses  # The second phase has the first one's shape, and finds it in the record.

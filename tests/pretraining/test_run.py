@@ -11,7 +11,7 @@ from support import metrics, run_train
 from bertjax import vocab
 from bertjax.interop import loader
 from bertjax.system import cli
-from bertjax.system.framework import tensorflow
+from bertjax.system.runtime import tensorflow
 from bertjax.training import step
 
 
@@ -234,20 +234,20 @@ def test_continuing_bert_tiny_on_books_lowers_their_held_out_loss(shared, tmp_pa
 
 @pytest.mark.slow
 def test_the_released_base_scores_well_on_our_held_out_pairs(shared, tmp_path):
-    from bertjax.data.sampling import held_out
+    from bertjax.data.sampling import recipe
     from bertjax.data.sampling.masking import Masking
     from bertjax.data.sampling.recipe import RowRecipe
     from bertjax.model import parameters
     from bertjax.model.config import Execution
     from bertjax.objectives import masked_lm
-    from bertjax.training import evaluation, sharding
+    from bertjax.training import sharding, step
 
     # All that a run would hold out: on 200 pairs, the accuracy's standard error is as large as its margin.
     base = loader.load("google-bert/bert-base-uncased")
     streams = support.open_streams(shared / "data/wikipedia", tmp_path, base.tokenizer)
-    rows = held_out.evaluation_rows(support.Parts(streams, 0.01), base.tokenizer, RowRecipe(128, Masking()), 128, 10**4)
+    rows = recipe.evaluation_rows(support.Parts(streams, 0.01), base.tokenizer, RowRecipe(128, Masking()), 128, 10**4)
     mesh = sharding.make_mesh({"data": 4, "fsdp": 1, "model": 1})
     params = parameters.resize_vocabulary(base.params, base.config.padded_vocab_size)
-    scores = evaluation.evaluate(masked_lm.make_loss(base.config, Execution(scan=True)), params, rows, mesh, 32)
+    scores = step.evaluate(masked_lm.make_loss(base.config, Execution(scan=True)), params, rows, mesh, 32)
     print(scores, rows["next_sentence_weights"].sum())
     assert scores["masked_lm_loss"] < 2.4 and scores["next_sentence_accuracy"] > 0.96

@@ -5,10 +5,10 @@ import shutil
 import pytest
 from finetuning.conftest import arguments, models, toy  # noqa: F401
 
-from bertjax import finetune, report
-from bertjax.data.labelled.sources import Data
+from bertjax import finetune, report, tasks
+from bertjax.data.tables.source import ReadOptions
 from bertjax.system import cli
-from bertjax.tasks import splits, table
+from bertjax.tasks import splits
 
 
 class Page(html.parser.HTMLParser):
@@ -81,7 +81,7 @@ def test_the_first_releases_classifier_has_its_scores_and_mistakes(shared, tmp_p
 
 def write_run(folder, data, accuracy, guess):
     """The files of a finished classifier that gives every dev text the class `guess`, more surely the later it is."""
-    found = splits.read(table.find("classification"), Data(path=str(data)))
+    found = splits.read(tasks.find("classification"), ReadOptions(path=str(data)))
     config = {
         "task": {"kind": "classification"},
         "data": {"path": str(data)},

@@ -29,7 +29,7 @@ import tensorstore
 from etils.epath import backend, gpath
 from orbax.checkpoint._src.path import gcs_utils
 
-from bertjax.system.framework import tensorflow
+from bertjax.system.runtime import tensorflow
 
 NAME = "stand-in"
 URL = f"gs://{NAME}"

@@ -19,12 +19,12 @@ from bertjax import train  # noqa: E402
 from bertjax.data.sampling import pipeline  # noqa: E402
 from bertjax.errors import UserError  # noqa: E402
 from bertjax.system import cli  # noqa: E402
-from bertjax.training import checkpoints, loop, prefetch  # noqa: E402
+from bertjax.training import checkpoints, loop
 from bertjax.training import step as train_step  # noqa: E402
 
 kind, _, at = sys.argv[1].partition(":")
 supervisor = os.getpid()
-controls_of, save, read_ahead = loop.Controls.of, checkpoints.Checkpoints.save, prefetch.read_ahead
+controls_of, save, read_ahead = loop.Controls.of, checkpoints.Checkpoints.save, loop.read_ahead
 
 
 def kill():
@@ -86,9 +86,9 @@ def printing_rows(batches, count, notice):
 loop.Controls.of, checkpoints.Checkpoints.save = faulty_controls, faulty_save
 in_order, pipeline.in_order = pipeline.in_order, announcing_tf_data
 if kind == "print-rows":
-    prefetch.read_ahead = printing_rows
+    loop.read_ahead = printing_rows
 if kind == "lose-input":
-    prefetch.read_ahead = losing_the_input
+    loop.read_ahead = losing_the_input
 if listed := os.getenv("NAN_GRADIENTS"):
     train_step.make_step = poison.make_step_poisoned_in([int(step) for step in listed.split()])
 sys.exit(cli.run(train.main, sys.argv[2:]))

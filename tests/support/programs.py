@@ -10,15 +10,14 @@ import jax
 import numpy as np
 
 import support
-from bertjax import config
+from bertjax import config, tasks
 from bertjax.config import pretraining
 from bertjax.data import rows
 from bertjax.finetuning.run import make_loss
 from bertjax.model import parameters
-from bertjax.model.head_config import Head
+from bertjax.model.config import HeadOptions
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
 from bertjax.pretraining import inputs, recipe
-from bertjax.tasks import table
 from bertjax.tasks.task import Setup
 from bertjax.training import sharding, state, step
 from bertjax.training.optimizer import Optimizer
@@ -47,9 +46,9 @@ def triton_kernel_count(program):
 
 def lower_embedder(model, execution, mesh, row_count, layout, pairs, accumulation=1):
     """The step of an embedder with in-batch negatives, on `pairs` queries and as many documents."""
-    task = table.find("embedding")
+    task = tasks.find("embedding")
     setup = Setup(support.TOKENIZER, (), task.settings_class(max_length=layout.length))
-    network = TaskNetwork(model, task.output(()), Head(pooling="mean"), execution)
+    network = TaskNetwork(model, task.head(()), HeadOptions(pooling="mean"), execution)
     shapes = {name: (row_count, array.shape[1]) for name, array in rows.arrays([], 1, layout).items()}
     shapes |= {"queries": (pairs,), "documents": (pairs,), "targets": (pairs,), "not_negatives": (pairs, 1)}
     by_row = sharding.batch_sharding(mesh)

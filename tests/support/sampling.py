@@ -7,7 +7,7 @@ import random
 import numpy as np
 from hypothesis import strategies as st
 
-from bertjax.data.corpus import shard_format
+from bertjax.data.corpus import shards
 from bertjax.data.sampling import examples, packing
 from support import TOKENIZER
 from support.toy_tokenizer import TEMPLATES, ToyTokenizer
@@ -59,7 +59,7 @@ class NumberedSource:
     def of(cls, documents, first_id=1000):
         """`documents` has the lengths of each one's sentences."""
         lengths = np.concatenate(documents)
-        sentence, document = shard_format.markers(cls.dtype)
+        sentence, document = shards.markers(cls.dtype)
         markers = np.full(len(lengths), sentence, cls.dtype)
         markers[np.cumsum([0, *map(len, documents[:-1])])] = document
         ids = np.arange(first_id, first_id + lengths.sum(), dtype=cls.dtype)

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from bertjax.data.labelled.tags import entities
-from bertjax.tasks import metrics, table
+from bertjax import tasks
+from bertjax.data.labelled.conll import entities
+from bertjax.tasks import metrics
 
 
 def of_answers(questions, answers):
     """The scores that `finetune` and `evaluate` give to one answer for each question."""
-    return table.find("span").score(questions, [{"answer": text, "probability": 1.0} for text in answers], ())
+    return tasks.find("span").score(questions, [{"answer": text, "probability": 1.0} for text in answers], ())
 
 
 def plain_answer_scores(gold, predicted):

@@ -9,7 +9,8 @@ import re
 
 import numpy as np
 
-from bertjax.text.tokenizer import Encoding, Template, Tokenizer
+from bertjax.text.examples import Encoding, Template
+from bertjax.text.tokenizer import Tokenizer
 from support import WORDS
 
 SPACE = "▁"

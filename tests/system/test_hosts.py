@@ -51,7 +51,7 @@ def be_a_host(number, port, folder):
     from bertjax.model import axes
     from bertjax.model.config import Execution, ModelConfig
     from bertjax.system import files, hosts
-    from bertjax.training import attention_choice, sharding
+    from bertjax.training import autotune, sharding
     from bertjax.training.checkpoints import Checkpoints
     from bertjax.training.state import Skips, State, put
 
@@ -78,10 +78,10 @@ def be_a_host(number, port, folder):
     # Only one host reads the record. The other would time the implementations, and has nothing to do so with.
     record = files.path(folder) / "attention.json"
     hosts.first(lambda: files.write_json(record, {"cpu, float32, 2 rows of 8, 2 heads of 4": "gpu"}))
-    attention_choice._kernels = lambda platform: ["gpu"]
-    attention_choice._working_trials = lambda kernels, trial: dict.fromkeys(["plain", *kernels])
+    autotune._kernels = lambda platform: ["gpu"]
+    autotune._working_trials = lambda kernels, trial: dict.fromkeys(["plain", *kernels])
     config = ModelConfig(hidden_size=8, num_attention_heads=2)
-    seen["attention"] = attention_choice.choose("auto", config, Execution(), mesh, ROWS, 8, record)
+    seen["attention"] = autotune.choose_attention("auto", config, Execution(), mesh, ROWS, 8, record)
 
     files.write_json(files.path(folder) / f"{number}.json", seen)
     jax.distributed.shutdown()

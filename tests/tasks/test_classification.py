@@ -9,13 +9,15 @@ import pytest
 from sklearn import metrics as sk
 from sklearn.utils.class_weight import compute_class_weight
 
-from bertjax.data.labelled.sources import Data
+from bertjax.data.tables.source import ReadOptions
 from bertjax.errors import UserError
-from bertjax.finetuning import verdict
+from bertjax.finetuning import scoring
 from bertjax.tasks import splits
-from bertjax.tasks.classification import Classification, Text
+from bertjax.tasks.classification import Classification
+from bertjax.tasks.metrics import softmax
 from bertjax.tasks.multi_label import MultiLabel
-from bertjax.tasks.task import Predictor, Settings, Setup, softmax
+from bertjax.tasks.task import Predictor, Setup, Text
+from bertjax.tasks.texts import TextSettings
 from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 LABELS = ("a", "b", "c")
@@ -27,7 +29,7 @@ LABEL_SETS = [Text("x", label=tuple(np.array(LABELS)[row].tolist())) for row in 
 
 
 def predictor(logits, labels=LABELS, **settings):
-    return Predictor(Setup(TOKENIZER, labels, Settings(**settings)), lambda examples: list(logits))
+    return Predictor(Setup(TOKENIZER, labels, TextSettings(**settings)), lambda examples: list(logits))
 
 
 def mean_loss(task, labels, class_weights):
@@ -71,7 +73,7 @@ def test_multi_label_scores_are_scikit_learns_for_an_ensemble_in_any_order():
 def test_a_tuned_threshold_gains_on_dev_and_gives_the_same_labels_later():
     task, timid = MultiLabel(), LOGITS - 3
     before = task.predict(LABEL_SETS, [predictor(timid)])
-    settings = task.tune(LABEL_SETS, before, Settings())
+    settings = task.tune(LABEL_SETS, before, TextSettings())
     after = task.decide(before, settings)
     assert task.score(LABEL_SETS, after, LABELS)["f1"] > 0.5 > task.score(LABEL_SETS, before, LABELS)["f1"]
     assert task.predict(LABEL_SETS, [predictor(timid, label_threshold=settings.label_threshold)]) == after
@@ -80,7 +82,7 @@ def test_a_tuned_threshold_gains_on_dev_and_gives_the_same_labels_later():
 def test_one_answer_for_all_of_a_mixed_dev_set_has_learned_nothing():
     def judged(task, cases, logits):
         scores = task.score(cases, task.predict(cases, [predictor(logits)]), LABELS)
-        return verdict.judge(task, splits.Splits({"train": cases, "dev": cases}, LABELS), scores)
+        return scoring.judge(task, splits.Splits({"train": cases, "dev": cases}, LABELS), scores)
 
     classes = [Text("x", label=LABELS[index]) for index in LOGITS.argmax(1)]
     always_b = LOGITS + np.array([0, 99, 0])
@@ -109,9 +111,9 @@ def test_classes_are_logged_with_their_counts_and_a_rare_minus_one_is_queried(ca
 
 def test_the_share_of_truncated_texts_is_reported_with_a_way_out(caplog):
     cases = [Text("x " * length, label="a") for length in (3, 6, 7, 30)]
-    Classification().items(cases, Setup(TOKENIZER, LABELS, Settings(8)))
+    Classification().items(cases, Setup(TOKENIZER, LABELS, TextSettings(8)))
     assert "2 of 4 training texts (50.0%)" in caplog.text and "task.long_text=windows" in caplog.text
-    Classification().items(cases, Setup(TOKENIZER, LABELS, Settings(8, long_text="windows", max_windows=2)))
+    Classification().items(cases, Setup(TOKENIZER, LABELS, TextSettings(8, long_text="windows", max_windows=2)))
     assert "1 of 4 training texts (25.0%)" in caplog.text and "raise task.max_windows" in caplog.text
 
 
@@ -127,4 +129,4 @@ def test_bad_label_sets_are_refused(tmp_path, dev, keys, message):
     (tmp_path / "train.csv").write_text("text,label\none,a;b\ntwo,\nthree,b\n")
     (tmp_path / "dev.csv").write_text(f"text,label\n{dev}\n")
     with pytest.raises(UserError, match=message):
-        splits.read(MultiLabel(), Data(path=str(tmp_path), **keys))
+        splits.read(MultiLabel(), ReadOptions(path=str(tmp_path), **keys))

@@ -12,21 +12,19 @@ import support
 from hypothesis import strategies
 from support import search
 
-from bertjax.finetuning.batches import Batches
-from bertjax.finetuning.compared_batches import ComparedBatches
+from bertjax import tasks
 from bertjax.finetuning.run import make_loss
 from bertjax.interop import huggingface
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.model import parameters
-from bertjax.model.head_config import Head
+from bertjax.model.config import HeadOptions
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
-from bertjax.tasks import table
-from bertjax.tasks.embedding import Embedder, EmbeddingSettings
-from bertjax.tasks.reranking import ListwiseReranker
-from bertjax.tasks.retrieval import losses
-from bertjax.tasks.retrieval.cases import Lone, Pair
-from bertjax.tasks.task import Setup
-from bertjax.tasks.texts import Text
+from bertjax.tasks.batches import BatchPlan
+from bertjax.tasks.search import losses
+from bertjax.tasks.search.embedding import Embedder, EmbeddingSettings
+from bertjax.tasks.search.pair_files import Lone, Pair
+from bertjax.tasks.search.reranking import ListwiseReranker
+from bertjax.tasks.task import Setup, Text
 from bertjax.training import sharding, state, step
 from bertjax.training.optimizer import Optimizer
 
@@ -46,7 +44,7 @@ NO_DROPOUT = dataclasses.replace(search.CONFIG, hidden_dropout_prob=0.0, attenti
 def batches_of(cases, batch_size, packing=True):
     setup = Setup(support.TOKENIZER, (), EmbeddingSettings(max_length=16))
     items = Embedder().items(cases, setup)
-    return ComparedBatches(Embedder().comparison, items, len(items), batch_size, 0, 16, packing)
+    return Embedder().batches(items, BatchPlan(len(items), batch_size, 0, 16, packing), None)
 
 
 def texts_in(batch, name):
@@ -110,15 +108,16 @@ def test_the_loss_in_blocks_is_the_plain_one_without_the_texts_that_are_not_nega
 @functools.cache
 def first_step(form, kind="embedding", config=search.CONFIG, accumulation=1, data=1, fsdp=1, model=1, **keys):
     """The loss, its gradients, and the model before the step."""
-    task = ListwiseReranker() if form == "lists" else table.find(kind)
+    task = ListwiseReranker() if form == "lists" else tasks.find(kind)
     settings = task.settings_class(max_length=24, **keys)
     setup = Setup(support.TOKENIZER, (), settings)
-    head = Head(pooling="mean" if kind == "embedding" else "cls", dropout=config.hidden_dropout_prob)
-    network = TaskNetwork(config, task.output(()), head)
+    head = HeadOptions(pooling="mean" if kind == "embedding" else "cls", dropout=config.hidden_dropout_prob)
+    network = TaskNetwork(config, task.head(()), head)
     params = parameters.initialize(parameters.shapes(network, *POSITIONS), config, 0)
     items = task.items(CASES[form], setup)
-    make_batches = functools.partial(ComparedBatches, task.comparison) if task.couples_rows else Batches
-    (batch,) = make_batches(items, len(items), len(items), 0, 16).from_step(0, data * fsdp * accumulation)
+    (batch,) = task.batches(items, BatchPlan(len(items), len(items), 0, 16), setup).from_step(
+        0, data * fsdp * accumulation
+    )
 
     mesh = sharding.make_mesh({"data": data, "fsdp": fsdp, "model": model}, jax.devices()[: data * fsdp * model])
     optimizer = Optimizer(beta1=0.0, clip_norm=0.0)  # Its first moment is then the gradient.

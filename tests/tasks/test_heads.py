@@ -5,37 +5,36 @@ import numpy as np
 import pytest
 
 from bertjax.data import rows
-from bertjax.finetuning import batches
 from bertjax.finetuning.run import make_loss
 from bertjax.model import parameters
-from bertjax.model.config import ModelConfig
+from bertjax.model.config import HeadOptions, ModelConfig
 from bertjax.model.encoder import Encoder
-from bertjax.model.head_config import Head
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
-from bertjax.tasks.table import TASKS
-from bertjax.tasks.task import Item, Tags
+from bertjax.tasks import TASKS, batches
+from bertjax.tasks.batches import Item, Tags
+from bertjax.text.examples import Example
 from bertjax.training.loss import RowKeys
 
 CONFIG = ModelConfig(20, 8, 1, 2, 8, max_position_embeddings=16, initializer_range=0.5)
 LABELS = ("a", "b", "c")
 EXAMPLES = [
-    rows.Example(np.random.default_rng(length).integers(20, size=length).tolist(), slice(0, 2), slice(2, length), 1)
+    Example(np.random.default_rng(length).integers(20, size=length).tolist(), slice(0, 2), slice(2, length), 1)
     for length in (5, 3, 6)
 ]
 
 
 def build(config, kind, head):
-    model = TaskNetwork(config, TASKS[kind].output(LABELS), head)
+    model = TaskNetwork(config, TASKS[kind].head(LABELS), head)
     return model, parameters.initialize(parameters.shapes(model, *POSITIONS), config, 0)
 
 
 @pytest.mark.parametrize(
     ("kind", "head", "label"),
     [
-        ("classification", Head(pooling="mean"), lambda length: length % 3),
-        ("classification", Head(bilstm_layers=1, bilstm_size=4), lambda length: length % 3),
-        ("span", Head(), lambda length: [1, length - 1]),
-        ("tagging", Head(bilstm_layers=1, bilstm_size=4), lambda length: Tags(np.arange(length) % 4 - 1)),
+        ("classification", HeadOptions(pooling="mean"), lambda length: length % 3),
+        ("classification", HeadOptions(bilstm_layers=1, bilstm_size=4), lambda length: length % 3),
+        ("span", HeadOptions(), lambda length: [1, length - 1]),
+        ("tagging", HeadOptions(bilstm_layers=1, bilstm_size=4), lambda length: Tags(np.arange(length) % 4 - 1)),
     ],
 )
 def test_packed_items_have_the_loss_that_they_have_alone(kind, head, label):
@@ -54,11 +53,11 @@ def test_packed_items_have_the_loss_that_they_have_alone(kind, head, label):
 def test_each_choice_of_features_reads_the_layers_that_table_7_names():
     config = ModelConfig(20, 8, 5, 2, 8, max_position_embeddings=16, initializer_range=0.5)
     batch = rows.arrays([EXAMPLES[:1]], 1, rows.Layout(5, 1))
-    encoder = build(config, "tagging", Head())[1]["encoder"]
+    encoder = build(config, "tagging", HeadOptions())[1]["encoder"]
     layers = np.asarray(Encoder(config).apply({"params": encoder}, batch, method=Encoder.all_layers))
     expected = {"embeddings": layers[0], "second_to_last": layers[4], "last": layers[5], "sum_all": layers[1:].mean(0)}
     expected |= {"sum_last_four": layers[2:].mean(0), "concat_last_four": np.concatenate(layers[2:], -1)}
     for name, features in expected.items():
-        model, params = build(config, "tagging", Head(features=name))
+        model, params = build(config, "tagging", HeadOptions(features=name))
         logits = model.apply({"params": params}, batch)
         np.testing.assert_allclose(logits, features @ params["classifier"]["kernel"], atol=1e-4, err_msg=name)

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax.tasks import windows
-from bertjax.tasks.task import Settings, Setup
+from bertjax.tasks.task import Setup
+from bertjax.tasks.texts import TextSettings
 from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 WORDS = [f"w{number}" for number in range(200)]
@@ -20,7 +21,7 @@ def pieces(example, place):
 
 @given(st.integers(0, 99), st.none() | st.integers(0, 99), st.integers(8, 40), st.integers(1, 50), st.integers(1, 99))
 def test_every_piece_is_in_a_window_or_counted_as_dropped(first, second, max_length, stride, most):
-    setup = Setup(TOKENIZER, (), Settings(max_length, stride, long_text="windows", max_windows=most))
+    setup = Setup(TOKENIZER, (), TextSettings(max_length, doc_stride=stride, long_text="windows", max_windows=most))
     pair = None if second is None else " ".join(WORDS[100 : 100 + second])
     cut = windows.cut(setup, " ".join(WORDS[:first]), pair)
     assert len(cut) <= most and all(window.length <= max_length for window in cut)
@@ -37,7 +38,7 @@ def test_every_piece_is_in_a_window_or_counted_as_dropped(first, second, max_len
 
 
 def test_a_text_that_fits_is_laid_out_as_without_windows():
-    setup = Setup(TOKENIZER, (), Settings(12, long_text="windows"))
+    setup = Setup(TOKENIZER, (), TextSettings(12, long_text="windows"))
     texts = " ".join(WORDS[:7]), " ".join(WORDS[:2])
     assert windows.cut(setup, *texts) == (setup.example(*texts),)
 

@@ -6,10 +6,11 @@ import scipy.stats
 import sklearn.metrics
 from support.scores import of_answers
 
+from bertjax import tasks
 from bertjax.data.labelled import conll, squad
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.system import files
-from bertjax.tasks import metrics, table
+from bertjax.tasks import metrics
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,7 @@ from bertjax.tasks import metrics, table
     ],
 )
 def test_published_squad_predictions_get_their_official_scores(shared, version, system, expected):
-    questions = squad.read(Source(str(shared / f"data/squad/dev-{version}.json.gz")), Data())
+    questions = squad.read(TableSource(str(shared / f"data/squad/dev-{version}.json.gz")), ReadOptions())
     predicted = files.read_json(shared / f"data/squad/predictions/{version}-{system}.json")
     # The baseline has no answer to 13 questions, which the official scorer counts as wrong.
     scores = of_answers(questions, [predicted.get(question.id, "") for question in questions])
@@ -49,10 +50,10 @@ def test_chinese_answers_are_scored_by_character(question, gold, predicted, expe
 
 def test_published_wnut_predictions_get_their_official_scores(shared):
     gold, predicted = (
-        conll.read(Source(str(shared / "data/wnut17" / name)), Data())
+        conll.read(TableSource(str(shared / "data/wnut17" / name)), ReadOptions())
         for name in ("emerging.test.annotated", "uh_ritual.predictions")
     )
-    task = table.find("tagging")
+    task = tasks.find("tagging")
     tags = sorted({tag for sentence in gold for tag in sentence.label})
     found = task.score(gold, [{"tags": sentence.label} for sentence in predicted], tags)
     scores = {name: round(100 * value, 4) for name, value in found.items()}

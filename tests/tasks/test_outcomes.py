@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.scores import plain_answer_scores, plain_entity_scores
 
-from bertjax.data.labelled.tags import entities
+from bertjax.data.labelled.conll import entities
 from bertjax.tasks import outcomes
 from bertjax.tasks.outcomes import Mistake
 
@@ -138,7 +138,7 @@ def test_mistakes_name_both_sides_and_how_sure_or_far_off_the_model_was():
         (outcomes.Classes("aa", "ab", "ab", [0.9, 0.8]), Mistake(1, "a", "b", 0.8)),
         (outcomes.LabelSets(["a", "b"], ["a", "a"], "ab", chances), Mistake(1, "b", "a", 0.75)),
         (outcomes.Numbers([1, 2], [1, 0.5]), Mistake(1, "2", "0.5", 1.5)),
-        (outcomes.Choices([0, 0], [0, 1], ["pq", "rs"], [0.9, 0.8]), Mistake(1, "r", "s", 0.8)),
+        (outcomes.ChosenOptions([0, 0], [0, 1], ["pq", "rs"], [0.9, 0.8]), Mistake(1, "r", "s", 0.8)),
         (outcomes.Answers([["x y"], ["x", "x"]], ["x", "z"], ["", ""], [0.9, 0.8]), Mistake(1, "x", "z", 0.8)),
         (
             outcomes.Entities([["O"], ["B-P", "I-P"]], [["O"], ["B-P", "O"]], [["so"], ["Ann", "Lee"]]),

@@ -1,5 +1,7 @@
 """Windows and decoding, with stand-ins for the model whose right answers are known."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,9 +12,10 @@ from bertjax.data.labelled.conll import Sentence
 from bertjax.data.labelled.inputs import Input
 from bertjax.data.labelled.squad import Answer, Question
 from bertjax.errors import UserError
-from bertjax.tasks import classification, span, tagging
-from bertjax.tasks.table import TASKS
-from bertjax.tasks.task import MIN_LENGTH, Predictor, Settings, Setup
+from bertjax.tasks import TASKS, classification, span, tagging
+from bertjax.tasks.span import SpanSettings
+from bertjax.tasks.tagging import TaggingSettings
+from bertjax.tasks.task import MIN_LENGTH, Predictor, Setup
 from bertjax.text.wordpiece.tokenizer import SPECIAL_TOKENS, Normalizer, WordPiece
 
 TOKENIZER = WordPiece([*SPECIAL_TOKENS, *"abcxyz.?", "##a", "##b"], Normalizer())
@@ -23,7 +26,7 @@ LENGTHS = st.integers(MIN_LENGTH, 40)
 
 
 def setup(labels=(), causal=False, **settings):
-    return Setup(TOKENIZER, labels, Settings(**settings), causal)
+    return Setup(TOKENIZER, labels, (TaggingSettings if labels else SpanSettings)(**settings), causal)
 
 
 def by_piece(setup, table):
@@ -117,7 +120,8 @@ def test_a_sentence_gets_context_from_its_own_document_only():
 
     def texts(**settings):
         return [
-            "".join(TOKENIZER.tokens(w.example.input_ids[1:-1])) for w in tagging.windows(sentences, setup(**settings))
+            "".join(TOKENIZER.tokens(w.example.input_ids[1:-1]))
+            for w in tagging.windows(sentences, setup(("O",), **settings))
         ]
 
     assert texts(max_length=8) == ["aaaaxx", "aaxxbb", "xxbbbb", "c"]
@@ -137,7 +141,7 @@ def test_a_pair_is_cut_as_the_original_cuts_it(first, second, max_length):
 @given(st.sampled_from(toy_tokenizer.TEMPLATES), st.integers(1, 30), st.integers(16, 40))
 def test_answers_and_tags_follow_any_tokenizers_template_and_words(template, before, max_length):
     tokenizer = toy_tokenizer.ToyTokenizer(template)
-    chosen = Setup(tokenizer, ("O", "B-X"), Settings(max_length, doc_stride=3))
+    chosen = Setup(tokenizer, ("O", "B-X"), SpanSettings(max_length, doc_stride=3))
     text = "dels " * before + "baning del gir"
     start = text.index("baning")
 
@@ -151,5 +155,7 @@ def test_answers_and_tags_follow_any_tokenizers_template_and_words(template, bef
     assert (found["answer"], found["start"]) == ("baning", start)
 
     passage = TAGGING.parse(Input("here", {"text": text}))
-    (found,) = TAGGING.respond([passage], [by_piece(chosen, {"▁ban": (0, 1)})])
+    (found,) = TAGGING.results(
+        [passage], [by_piece(dataclasses.replace(chosen, settings=TaggingSettings(max_length)), {"▁ban": (0, 1)})]
+    )
     assert found["entities"] == [{"type": "X", "text": "baning", "start": start, "end": start + 6}]

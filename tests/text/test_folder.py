@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from bertjax.data.corpus import encoding
+from bertjax.data.corpus import tokenize
 from bertjax.errors import UserError
 from bertjax.interop import loader
 from bertjax.system import files
@@ -40,7 +40,7 @@ def test_added_tokens_match_as_in_transformers(assert_followed_and_carried, tran
     assert tokenizer.tokens(ids) == ["the", "[unused1]", "mill"] and offsets == [(0, 3), (4, 13), (14, 18)]
     assert tokenizer.unused_ids() == [PIECES.index("[unused0]")] and tokenizer.is_special[ids[1]]
 
-    stored = encoding.sentence_encoder(tokenizer)(list(map(encoding.Sentence, TEXTS, [True, False])))
+    stored = tokenize.sentence_encoder(tokenizer)(list(map(tokenize.EncodedSentence, TEXTS, [True, False])))
     assert stored.ids.tolist() == tokenizer.encode(" ".join(TEXTS)).ids
     grown = tokenizer.with_words({len(tokenizer): "yak"})
     assert grown.tokens(grown.encode("yak<E1>").ids) == ["yak", "<E1>"]

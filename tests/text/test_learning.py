@@ -5,7 +5,7 @@ import pytest
 
 from bertjax.errors import UserError
 from bertjax.system import files
-from bertjax.text import learning
+from bertjax.text import kinds
 from bertjax.text.tokenizer_kind import Casing
 from bertjax.text.wordpiece.tokenizer import Normalizer
 
@@ -27,13 +27,13 @@ def unread():
 )
 def test_a_vocabulary_is_learned_once_and_found_even_without_its_settings(tmp_path, casing, normalizer):
     folder = files.path(tmp_path)
-    learned = learning.learn_once("wordpiece", folder, lambda: TEXTS, 60, casing)
+    learned = kinds.learn_once("wordpiece", folder, lambda: TEXTS, 60, casing)
     assert len(learned) == 60 and learned.normalizer == normalizer
-    assert learning.learn_once("wordpiece", folder, unread, 60, casing).fingerprint == learned.fingerprint
+    assert kinds.learn_once("wordpiece", folder, unread, 60, casing).fingerprint == learned.fingerprint
 
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer_config.json").unlink()
-    assert learning.learn_once("wordpiece", folder, unread, 60, casing).fingerprint == learned.fingerprint
+    assert kinds.learn_once("wordpiece", folder, unread, 60, casing).fingerprint == learned.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_vocabulary_is_learned_once_and_found_even_without_its_settings(tmp_pa
 )
 def test_a_bad_request_is_refused_before_the_corpus_is_read(tmp_path, kind, size, message):
     with pytest.raises(UserError, match=message):
-        learning.learn_new(kind, files.path(tmp_path), unread, size, Casing())
+        kinds.learn_new(kind, files.path(tmp_path), unread, size, Casing())
 
 
 def without_case(word, language):
@@ -54,7 +54,7 @@ def without_case(word, language):
 def test_with_no_flag_only_words_that_differ_by_case_are_merged(shared, tmp_path, language):
     text = (shared / f"data/multilingual/{language}.txt").read_text()
     text = text.replace("\ufeff", "").replace("\u200b", "")  # Stray marks of no width, which are part of no word.
-    normalizer = learning.learn_once("wordpiece", files.path(tmp_path), text.splitlines, 3000, Casing()).normalizer
+    normalizer = kinds.learn_once("wordpiece", files.path(tmp_path), text.splitlines, 3000, Casing()).normalizer
     words = set(Normalizer(lowercase=False, strip_accents=False).words(text))
     words |= {word.upper() for word in words if language == "tr"}
     merged = collections.defaultdict(set)
@@ -67,9 +67,9 @@ def test_with_no_flag_only_words_that_differ_by_case_are_merged(shared, tmp_path
 def test_turkish_keeps_its_capitals_unless_told_otherwise_and_then_gets_a_warning(tmp_path, caplog):
     texts = ["ILIK su ılık, ilik ise İLİK."]
     caplog.set_level(logging.INFO)
-    kept = learning.learn_once("wordpiece", files.path(tmp_path / "kept"), lambda: texts, 60, Casing())
+    kept = kinds.learn_once("wordpiece", files.path(tmp_path / "kept"), lambda: texts, 60, Casing())
     assert kept.encode("ILIK").ids != kept.encode("ilik").ids and "Keeping capitals" in caplog.text
-    asked = learning.learn_once("wordpiece", files.path(tmp_path / "asked"), lambda: texts, 60, Casing(lowercase=True))
+    asked = kinds.learn_once("wordpiece", files.path(tmp_path / "asked"), lambda: texts, 60, Casing(lowercase=True))
     assert asked.normalizer.lowercase and "merges different words" in caplog.text
 
 
@@ -77,10 +77,10 @@ def test_turkish_keeps_its_capitals_unless_told_otherwise_and_then_gets_a_warnin
 def test_a_vocabulary_too_small_to_spell_its_text_is_refused(tmp_path, kind):
     texts = ["".join(chr(0x4E00 + (7 * line + place) % 400) for place in range(20)) for line in range(200)]
     with pytest.raises(UserError, match=r"would be \[UNK\].*data.vocab_size"):
-        learning.learn_new(kind, files.path(tmp_path), lambda: texts, 100, Casing())
+        kinds.learn_new(kind, files.path(tmp_path), lambda: texts, 100, Casing())
     assert not list(tmp_path.iterdir())
 
 
 def test_a_text_with_few_words_is_no_cause_for_a_warning(tmp_path, log):
-    learning.learn_new("wordpiece", files.path(tmp_path), lambda: TEXTS, 400, Casing())
+    kinds.learn_new("wordpiece", files.path(tmp_path), lambda: TEXTS, 400, Casing())
     assert not [record for record in log.records if record.levelno >= logging.WARNING]

@@ -7,7 +7,7 @@ import pathlib
 import pytest
 import tokenizers
 
-from bertjax.data.corpus import encoding
+from bertjax.data.corpus import tokenize
 from bertjax.interop import hub, loader
 from bertjax.system import files
 from bertjax.text import kinds
@@ -72,7 +72,7 @@ def test_ids_and_offsets_are_the_librarys(assert_followed_and_carried, reference
     ]
     assert wrong == []
 
-    stored = encoding.sentence_encoder(tokenizer)([encoding.Sentence(text, True) for text in multilingual])
+    stored = tokenize.sentence_encoder(tokenizer)([tokenize.EncodedSentence(text, True) for text in multilingual])
     assert stored.ids.tolist() == [piece for its in expected[: len(multilingual)] for piece in its.ids]
     if name in OLDER_FILES:
         assert loader.load_tokenizer(folder / OLDER_FILES[name]).encode_batch(texts) == [its.ids for its in expected]

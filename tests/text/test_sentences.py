@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.text import sentences
+from bertjax.text import scripts
 
 
 @pytest.mark.parametrize(
@@ -18,11 +18,11 @@ from bertjax.text import sentences
     ],
 )
 def test_splits_at_sentence_ends_only(expected, gap):
-    assert sentences.split(gap.join(expected)) == expected
+    assert scripts.split_sentences(gap.join(expected)) == expected
 
 
 @given(st.text('aB .!?"。\t', max_size=60))
 def test_only_whitespace_is_lost(text):
-    found = sentences.split(text)
+    found = scripts.split_sentences(text)
     assert "".join("".join(found).split()) == "".join(text.split())
     assert all(found)

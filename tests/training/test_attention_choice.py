@@ -15,7 +15,7 @@ from bertjax.planning import compiling
 from bertjax.pretraining import recipe
 from bertjax.pretraining.placement import Placement
 from bertjax.system import files
-from bertjax.training import attention_choice, choosing, sharding
+from bertjax.training import autotune, sharding
 from bertjax.training.optimizer import Schedule
 
 CONFIG = ModelConfig(hidden_size=32, num_attention_heads=2)
@@ -28,22 +28,24 @@ def record(tmp_path):
 
 @pytest.fixture
 def choose(record, monkeypatch, caplog):
-    monkeypatch.setattr(attention_choice, "log", logging.getLogger(__name__))  # Commands stop "bertjax" propagating.
+    monkeypatch.setattr(autotune, "log", logging.getLogger(__name__))  # Commands stop "bertjax" propagating.
     mesh = sharding.make_mesh({"data": 2, "fsdp": 1, "model": 1}, jax.devices()[:2])
-    return lambda requested, config=CONFIG: attention_choice.choose(requested, config, Execution(), mesh, 2, 12, record)
+    return lambda requested, config=CONFIG: autotune.choose_attention(
+        requested, config, Execution(), mesh, 2, 12, record
+    )
 
 
 @pytest.fixture
 def seconds(monkeypatch):
     """What timing will find. Timing anything that is not in it fails."""
     found = {}
-    monkeypatch.setattr(attention_choice, "_kernels", lambda platform: ["gpu"])
-    monkeypatch.setattr(choosing, "seconds", lambda trials: {name: found[name] for name in trials})
+    monkeypatch.setattr(autotune, "_kernels", lambda platform: ["gpu"])
+    monkeypatch.setattr(autotune, "time_runs", lambda trials: {name: found[name] for name in trials})
     return found
 
 
 def test_a_cpu_tries_nothing_and_warns_of_a_kernel_that_it_cannot_run(choose, record, monkeypatch, caplog):
-    monkeypatch.delattr(attention_choice, "_working_trials")
+    monkeypatch.delattr(autotune, "_working_trials")
     assert choose("auto") == "plain" and not caplog.text and not record.exists()
     assert choose("tpu") == "plain" and "does not run on a cpu" in caplog.text
 
@@ -86,7 +88,7 @@ def test_the_slowest_host_decides(choose, seconds, monkeypatch, other_host):
     def with_another_host(values):
         return jax.numpy.array([values, [values[0], other_host] if len(values) == 2 else values])
 
-    monkeypatch.setattr(choosing, "_from_all_hosts", with_another_host)
+    monkeypatch.setattr(autotune, "_from_all_hosts", with_another_host)
     seconds.update(plain=2.0, gpu=1.0)
     assert choose("auto") == "plain"
 
@@ -94,13 +96,13 @@ def test_the_slowest_host_decides(choose, seconds, monkeypatch, other_host):
 def test_a_kernel_that_failed_once_is_tried_again_at_the_next_start(choose, seconds, monkeypatch):
     seconds.update(plain=2.0, gpu=1.0)
     with monkeypatch.context() as for_now:
-        for_now.setattr(attention_choice.Trial, "error", lambda trial, kernel: refuses(*[None] * 4))
+        for_now.setattr(autotune.Trial, "error", lambda trial, kernel: refuses(*[None] * 4))
         assert choose("auto") == "plain"
     assert choose("auto") == "gpu"
 
 
 def test_networks_with_heads_of_different_sizes_are_timed_apart(choose, seconds, monkeypatch):
-    monkeypatch.setattr(attention_choice.Trial, "error", lambda trial, kernel: 0.0)
+    monkeypatch.setattr(autotune.Trial, "error", lambda trial, kernel: 0.0)
     seconds.update(plain=1.0, gpu=2.0)
     assert choose("auto", ModelConfig(hidden_size=8, num_attention_heads=2)) == "plain"
     seconds.update(plain=2.0, gpu=1.0)
@@ -125,7 +127,7 @@ def loses_a_gradient(query, key, value, pattern):
 )
 def test_a_faulty_kernel_is_dropped_with_a_warning(choose, seconds, monkeypatch, caplog, kernel, warning):
     monkeypatch.setattr(attention, "KERNELS", attention.KERNELS | {"faulty": "math"})
-    monkeypatch.setattr(attention_choice, "_kernels", lambda platform: ["faulty"])
+    monkeypatch.setattr(autotune, "_kernels", lambda platform: ["faulty"])
     monkeypatch.setattr(attention.fused_attention, "attend", lambda module, *inputs: (kernel(*inputs), None))
     # A config of its own, so that no other test's compilation is reused.
     config = ModelConfig(hidden_size=32, num_attention_heads=2, vocab_size=len(kernel.__name__))
@@ -136,7 +138,7 @@ def test_a_faulty_kernel_is_dropped_with_a_warning(choose, seconds, monkeypatch,
 def test_each_network_of_a_step_keeps_its_own_choice(record, monkeypatch, tmp_path):
     objective = objectives.resolve(tmp_path, objectives.ELECTRA)
     chosen = {objective.model: "gpu", objective.generator: attention.DROPOUT_APART}
-    monkeypatch.setattr(attention_choice, "choose", lambda requested, model, *rest: chosen[model])
+    monkeypatch.setattr(autotune, "choose_attention", lambda requested, model, *rest: chosen[model])
     used = set()
     attend = attention.attend_with_highest
 

@@ -25,7 +25,7 @@ def test_a_run_that_blows_up_in_its_last_steps_writes_no_model(nano, tmp_path, c
 
 @hypothesis.given(st.floats(0.01, 12), st.lists(st.floats(0, 24), max_size=50), st.floats(100, 1e30))
 def test_spikes_are_not_a_blow_up_and_a_lasting_rise_is(first, later, huge):
-    from bertjax.training.divergence import LossWatch
+    from bertjax.training.stability import LossWatch
 
     watch = LossWatch(stops_blow_ups=True)
     for step, loss in enumerate([first, *later, huge, huge, first], 1):

@@ -2,7 +2,7 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 
-from bertjax.training import prefetch
+from bertjax.training import loop
 
 
 @hypothesis.given(good=st.integers(0, 12), count=st.integers(1, 12), notice=st.integers(1, 4))
@@ -11,7 +11,7 @@ def test_a_failure_is_announced_with_exactly_the_notice_asked_for(good, count, n
         yield from range(good)
         raise OSError("gone")
 
-    fetched = prefetch.read_ahead(batches(), count, notice)
+    fetched = loop.read_ahead(batches(), count, notice)
     if good >= count:
         assert [(one.batch, one.failure) for one in fetched] == [(index, None) for index in range(count)]
     elif good < notice:

@@ -15,8 +15,7 @@ from support import programs
 
 from bertjax.model import parameters
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.model.embeddings import Embeddings
-from bertjax.model.encoder import INPUTS, Encoder
+from bertjax.model.encoder import INPUTS, Embeddings, Encoder
 from bertjax.planning import compiling
 from bertjax.training import sharding, state
 

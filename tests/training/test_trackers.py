@@ -132,7 +132,7 @@ def test_a_tracker_catches_up_after_an_outage_and_gets_each_whole_line_once(tmp_
     monkeypatch.setitem(tracker_process.CLIENTS, "flaky", Flaky)
     monkeypatch.setattr(tracker_process, "_POLL_SECONDS", 0)
     monkeypatch.setattr(tracker_process, "_RETRY_SECONDS", 0)
-    tracker_process.report("flaky", tracker_process.Run("id", "name", {}, str(file)), ending, say)
+    tracker_process.report("flaky", tracker_process.TrackedRun("id", "name", {}, str(file)), ending, say)
     assert (received, outcomes) == ([1, 2, 3, 4, 5], [tracker_process.STOPPED])
     assert len(warnings) == 1 and "ConnectionError: down" in warnings[0]
 
@@ -204,7 +204,7 @@ def test_a_killed_trainers_tracker_gets_the_last_lines_and_leaves(tmp_path, repl
     )
     lines = [{"split": "dev", "step": step, "f1": 0.5} for step in (1, 2)]
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    run = tracker_process.Run("id", "name", {}, "metrics.jsonl")
+    run = tracker_process.TrackedRun("id", "name", {}, "metrics.jsonl")
     command = [sys.executable, "-P", tracker_process.__file__, "wandb"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "modules")}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
@@ -224,6 +224,6 @@ def test_a_killed_trainers_tracker_gets_the_last_lines_and_leaves(tmp_path, repl
 def test_wandb_is_told_a_preempted_run_from_a_failed_one(monkeypatch, outcome, calls):
     monkeypatch.setitem(sys.modules, "wandb", wandb := mock.Mock())
     wandb.init().url = "address"
-    tracker_process.WandbClient(tracker_process.Run("id", "name", {}, "metrics.jsonl")).finish(outcome)
+    tracker_process.WandbClient(tracker_process.TrackedRun("id", "name", {}, "metrics.jsonl")).finish(outcome)
     assert wandb.init().mock_calls[-len(calls) :] == calls
     assert wandb.init().mark_preempting.called == (outcome == tracker_process.STOPPED)

@@ -1,32 +1,38 @@
 """Cuts a file into blocks: stretches of about a megabyte, each of which can be read without the others.
 
 Cutting does little more than decompress and look for a line's end, so one reader keeps many cores busy. Decoding,
-parsing and sentence splitting are left to `Block.read`. Where the cuts fall depends on the file alone.
+parsing and sentence splitting are left to `TextBlock.read`. Where the cuts fall depends on the file alone.
 """
 
 import abc
 import codecs
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.data.corpus import layouts, record_texts
+from bertjax.data import tables
+from bertjax.data.corpus import layouts
 from bertjax.data.corpus.layouts import BREAK, Form, Reading
+from bertjax.data.tables import arrow
+from bertjax.data.tables.header import WantedColumns
+from bertjax.data.tables.source import ReadOptions, TableSource, check_text
 from bertjax.errors import UserError
 from bertjax.system import files
 
 BLOCK_BYTES = 1 << 20
-
 _WHOLE_FILE_BLOCKS = 4  # A file up to this long is not cut, so that even telling its layout is left to `read`.
 _CONTEXT_BYTES = 1000
 _MOST_CHARACTER_BYTES = 4
 
 NumberedLines = Iterator[tuple[int, str]]
+_OSCARS_KEY = "content"  # Serves in place of the default, "text".
+_ROWS_AT_ONCE = 256
 
 
 class BlockText(NamedTuple):
@@ -35,7 +41,7 @@ class BlockText(NamedTuple):
     warning: str = ""
 
 
-class Block(abc.ABC):
+class TextBlock(abc.ABC):
     @property
     @abc.abstractmethod
     def size(self) -> int:
@@ -50,7 +56,7 @@ class Block(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Lines(Block):
+class Lines(TextBlock):
     """Whole lines of a text file, in UTF-8."""
 
     name: str
@@ -83,12 +89,12 @@ class Lines(Block):
     def _sentences(self, content: bytes, first_line: int, form: Form) -> Iterator[str]:
         lines = self._lines(content, first_line)
         if form.has_records:
-            return layouts.from_records(record_texts.of_json(lines, self.name, self.reading.text_key), form)
+            return layouts.from_records(json_texts(lines, self.name, self.reading.text_key), form)
         return layouts.from_lines((line for _, line in lines), form)
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows(Block):
+class RowTexts(TextBlock):
     """The texts of some records, in UTF-8."""
 
     name: str
@@ -111,20 +117,11 @@ class Rows(Block):
         return BlockText(self.form.layout, _following(context, sentences))
 
 
-def _form_of_file(file: files.Path, reading: Reading) -> Form:
-    """How a file will be read. Only its beginning is looked at."""
-    if kind := _table_kind(file, reading):
-        texts = _decoded(record_texts.of_table(file, kind, reading.text_key), str(file))
-        return layouts.form_of_records(texts, kind, reading.layout)
-    with contextlib.closing(files.read_lines(file, reading.encoding)) as lines:  # type: ignore[type-var]
-        return _form_of_text(str(file), lines, reading)
-
-
-def of_file(file: files.Path, reading: Reading) -> Iterator[Block]:
+def of_file(file: files.Path, reading: Reading) -> Iterator[TextBlock]:
     if reading.layout == "auto":
         layouts.by_name(file)  # It refuses archives and markup.
     if kind := _table_kind(file, reading):
-        texts = record_texts.of_table(file, kind, reading.text_key)
+        texts = table_texts(file, kind, reading)
         yield from of_texts(str(file), texts, _form_of_file(file, reading))
         return
     pieces = _utf8_pieces(file, reading.encoding)
@@ -141,27 +138,105 @@ def of_file(file: files.Path, reading: Reading) -> Iterator[Block]:
             context = _last_lines(content)
 
 
-def of_texts(name: str, texts: Iterable[bytes], form: Form) -> Iterator[Block]:
+def of_texts(name: str, texts: Iterable[bytes], form: Form) -> Iterator[TextBlock]:
     first_row = 0
     context: list[bytes] = []
     for some in _about_a_block(texts):
-        yield Rows(name, some, form, first_row, context)
+        yield RowTexts(name, some, form, first_row, context)
         first_row += len(some)
         if form.documents_span_lines:
             last_filled = next((row for row in reversed(range(len(some))) if some[row].strip()), 0)
             context = some[last_filled:]
 
 
+class Readable(abc.ABC):
+    """Something that is read from start to end: a file, or a slice of a data set."""
+
+    size: int  # Bytes as stored.
+
+    @property
+    def text_size(self) -> int:
+        """About how many bytes of text it holds."""
+        return self.size
+
+    @abc.abstractmethod
+    def blocks(self) -> Iterator[TextBlock]: ...
+
+    @abc.abstractmethod
+    def digest(self, known: dict[str, str]) -> str:
+        """Changes whenever the content does. `known` remembers the digests that are slow to compute, by `stamp`."""
+
+    def stamp(self) -> str | None:
+        """For one whose digest is slow to compute: something quick, which changes whenever that may have."""
+        return None
+
+    def sentences(self) -> Iterator[str]:
+        """Sentences, with `layouts.BREAK` before each document."""
+        for block in self.blocks():
+            yield from block.read().sentences
+
+
+def is_json(name: str, first_line: str, reading: Reading) -> bool:
+    """Whether a text file holds JSON lines, from its name and its first line that is not blank."""
+    ending = files.suffix(name)
+    if reading.layout == "jsonl" or ending in (".jsonl", ".ndjson"):
+        return True
+    if reading.layout == "auto":
+        is_object = first_line.startswith("{") and first_line.endswith("}")
+        return ending == ".json" or is_object or first_line.startswith('{"')
+    try:  # The user has named a layout of plain text. That is taken at its word unless there is a text to take out.
+        return len(list(json_texts([(1, first_line)], name, reading.text_key))) == 1
+    except UserError:
+        return False
+
+
+def json_texts(lines: Iterable[tuple[int, str]], name: str, key: str) -> Iterator[str]:
+    """Yields the text of each numbered line."""
+    for number, record in files.parse_json_lines(lines, name):
+        where = f"{name}, line {number},"
+        found_key = _find_key(list(record), key, where)
+        text = record[found_key]
+        if not isinstance(text, str | None):
+            raise UserError(f'{where} has a {type(text).__name__} under "{found_key}", not text. Set data.text_key.')
+        yield text or ""
+
+
+def table_texts(file: files.Path, kind: str, reading: Reading) -> Iterator[bytes]:
+    """Yields a table's texts in UTF-8, since they are only passed on. Parquet and Arrow give that one column alone."""
+    if kind not in ("parquet", "arrow"):
+        yield from _of_grid(file, reading)
+        return
+    if files.is_compressed(file):
+        raise UserError(f"{file} is a table inside a compressed file. Decompress it first.")
+    column_in = functools.partial(_text_column, key=reading.text_key, name=str(file))
+    for batch in arrow.file_batches(file, kind, str(file), _ROWS_AT_ONCE, column_in):
+        for text in batch.column(0).cast("large_binary").to_pylist():
+            if text and len(text) > files.MAX_LINE_CHARACTERS:  # It has no more characters than bytes.
+                check_text(file, text.decode(errors="replace"))
+            yield text or b""
+
+
+def _form_of_file(file: files.Path, reading: Reading) -> Form:
+    """How a file will be read. Only its beginning is looked at."""
+    if kind := _table_kind(file, reading):
+        texts = _decoded(table_texts(file, kind, reading), str(file))
+        return layouts.form_of_records(texts, kind, reading.layout)
+    with contextlib.closing(files.read_lines(file, reading.encoding)) as lines:  # type: ignore[type-var]
+        return _form_of_text(str(file), lines, reading)
+
+
 def _table_kind(file: files.Path, reading: Reading) -> str | None:
+    """Returns the format of a file that is read a row at a time. CSV is plain text to a user who names a layout."""
     kind = reading.layout if reading.layout in layouts.OF_RECORDS else layouts.records_by_name(file)
-    return kind if kind in layouts.TABLES else None
+    is_grid = kind == "xlsx" or (kind in ("csv", "tsv") and reading.layout == "auto")
+    return kind if is_grid or kind in layouts.TABLES else None
 
 
 def _form_of_text(name: str, lines: NumberedLines, reading: Reading) -> Form:
     number, first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
     lines = itertools.chain([(number, first)], lines)
-    if record_texts.is_json(name, first.strip(), reading):
-        return layouts.form_of_records(record_texts.of_json(lines, name, reading.text_key), "jsonl", reading.layout)
+    if is_json(name, first.strip(), reading):
+        return layouts.form_of_records(json_texts(lines, name, reading.text_key), "jsonl", reading.layout)
     return layouts.form_of_lines((line for _, line in lines), reading.layout)
 
 
@@ -256,3 +331,40 @@ def _count_lines(content: bytes) -> int:
     if b"\r" in content:
         count += content.count(b"\r") - content.count(b"\r\n")
     return count
+
+
+def _of_grid(file: files.Path, reading: Reading) -> Iterator[bytes]:
+    """Yields the texts of a CSV or TSV file or a workbook, which is read as `finetune` reads it."""
+    wanted = WantedColumns(
+        [reading.text_key],
+        advice="Name the text's column with data.text_key, or set data.layout to read the file as plain text.",
+        skip_flag="a spreadsheet program",
+        sheet_flag="a copy that has only that sheet",
+        header_flag="a copy that begins at row ",
+    )
+    options = ReadOptions(encoding=reading.encoding, text=reading.text_key)
+    for row in tables.rows(TableSource(str(file)), options, wanted, quiet=True):
+        yield row.text(reading.text_key, "data.text_key").replace("\r\n", "\n").encode()
+
+
+def _text_column(schema: Any, key: str, name: str) -> str:
+    import pyarrow.types
+
+    column = _find_key(schema.names, key, name)
+    kind = schema.field(column).type
+    if pyarrow.types.is_dictionary(kind):
+        kind = kind.value_type
+    if str(kind) not in ("string", "large_string", "string_view", "null"):
+        raise UserError(f'{name} has a {kind} under "{column}", not text. Set data.text_key.')
+    return column
+
+
+def _find_key(names: list[str], key: str, where: str) -> str:
+    if key in names:
+        return key
+    matches = [name for name in names if name.strip().lower() == key.lower()]
+    if not matches and key == Reading.text_key and _OSCARS_KEY in names:
+        return _OSCARS_KEY
+    if len(matches) != 1:
+        raise UserError(f'{where} has no field "{key}". Set data.text_key to one of: {", ".join(names[:20])}.')
+    return matches[0]

@@ -20,14 +20,13 @@ import tqdm
 from bertjax.system import files, hosts, workers
 
 FOLDER = "index"
-
 _FEWEST_REMOTE_THREADS = 16
 _ENTRIES_AT_A_TIME = 4096  # Hosts exchange what they have computed through the coordinator, which suits small messages.
 _SILENT_SECONDS = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Index:
+class StoreIndex:
     kind: str  # With the version of its format.
     identity: object  # Plain data: all that the numbers depend on.
     activity: str  # What the progress bar says.

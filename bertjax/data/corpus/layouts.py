@@ -9,9 +9,10 @@ import re
 import statistics
 from collections.abc import Iterable, Iterator
 
+from bertjax.data.tables.source import FORMATS
 from bertjax.errors import UserError
 from bertjax.system import files
-from bertjax.text import sentences
+from bertjax.text import scripts
 
 LAYOUTS = {
     "sentences": "a sentence a line, blank lines between documents",
@@ -30,13 +31,8 @@ TABLES = ("parquet", "arrow")
 OF_RECORDS = ("jsonl", *TABLES)
 BREAK = ""
 
-_BY_SUFFIX = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    ".parquet": "parquet",
-}
 _ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar")
-_NOT_PLAIN_TEXT = (".csv", ".tsv", ".xml", ".html", ".htm", ".pdf", ".docx", ".xlsx", ".epub", ".rtf")
+_NOT_PLAIN_TEXT = (".xml", ".html", ".htm", ".pdf", ".docx", ".epub", ".rtf")
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARACTERS = 200_000
 _LONGEST_PARAGRAPH = 1 << 16
@@ -97,8 +93,8 @@ def by_name(file: files.PathLike) -> str | None:
 
 
 def records_by_name(file: files.PathLike) -> str | None:
-    """The one of `OF_RECORDS` that a file's name gives, if any."""
-    return _BY_SUFFIX.get(files.suffix(file))
+    """Returns the format of table that a file's name gives, if any."""
+    return FORMATS.get(files.suffix(file))
 
 
 def form_of_lines(lines: Iterable[str], asked: str) -> Form:
@@ -157,7 +153,7 @@ def from_texts(texts: Iterable[str]) -> Iterator[str]:
     """Each text is a document, and each of its lines a paragraph."""
     for text in texts:
         for paragraph in text.split("\n"):
-            yield from sentences.split(paragraph)
+            yield from scripts.split_sentences(paragraph)
         yield BREAK
 
 
@@ -226,7 +222,7 @@ def _looks_like_wikitext(head: list[str]) -> bool:
 
 
 def _sentence_counts(texts: Iterable[str]) -> list[int]:
-    return [len(sentences.split(text)) for text in texts]
+    return [len(scripts.split_sentences(text)) for text in texts]
 
 
 def _are_documents(sentence_counts: list[int]) -> bool:
@@ -246,15 +242,15 @@ def _looks_wrapped(lines: list[str]) -> bool:
     width = _wrap_width(lines)
     if len(lines) < _FEWEST_WRAPPED_LINES or width > _WIDEST_WRAP:
         return False
-    cut_off = [line for line in lines if len(line) >= 0.75 * width and not sentences.ends_sentence(line)]
-    with_stops = [line for line in lines if sentences.ends_sentence(line) or len(sentences.split(line)) > 1]
+    cut_off = [line for line in lines if len(line) >= 0.75 * width and not scripts.ends_sentence(line)]
+    with_stops = [line for line in lines if scripts.ends_sentence(line) or len(scripts.split_sentences(line)) > 1]
     return len(cut_off) >= 0.4 * len(lines) and len(with_stops) >= 0.1 * len(lines)
 
 
 def _split(paragraphs: Iterable[str]) -> Iterator[str]:
     for paragraph in paragraphs:
         if paragraph:
-            yield from sentences.split(paragraph)
+            yield from scripts.split_sentences(paragraph)
         else:
             yield BREAK
 
@@ -262,7 +258,7 @@ def _split(paragraphs: Iterable[str]) -> Iterator[str]:
 def _split_any_paragraphs(lines: Iterable[str]) -> Iterator[str]:
     """Leaves other lines whole, since whoever put a sentence on each line knew better than our rules."""
     for line in lines:
-        found = sentences.split(line) if len(line.encode()) > _SENTENCE_LINE_BYTES else []
+        found = scripts.split_sentences(line) if len(line.encode()) > _SENTENCE_LINE_BYTES else []
         if len(found) > _SENTENCE_LINE_SENTENCES:
             yield from found
         else:
@@ -276,7 +272,7 @@ def _unwrap(lines: Iterable[str], width: int) -> Iterator[str]:
     for line in lines:
         if paragraph:
             last = paragraph[-1]
-            limit = _LONGEST_PARAGRAPH if sentences.ends_sentence(last) else 4 * _LONGEST_PARAGRAPH
+            limit = _LONGEST_PARAGRAPH if scripts.ends_sentence(last) else 4 * _LONGEST_PARAGRAPH
             if is_between_paragraphs(last, line, width) or size > limit:
                 yield " ".join(paragraph)
                 paragraph, size = [], 0

@@ -12,11 +12,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bertjax.data.corpus import blocks, copies, excerpts, finding, layouts, tfds_sets
-from bertjax.data.corpus.blocks import Block
+from bertjax.data.corpus import blocks, layouts, listing, sample
+from bertjax.data.corpus.blocks import Readable as Readable
+from bertjax.data.corpus.blocks import TextBlock
 from bertjax.data.corpus.layouts import Form
 from bertjax.data.corpus.layouts import Reading as Reading
-from bertjax.data.corpus.readable import Readable as Readable
+from bertjax.data.tables import tfds
 from bertjax.errors import UserError, some
 from bertjax.system import files
 
@@ -51,7 +52,7 @@ class File(Readable):
         is_compressed = files.is_compressed(self.path) or layouts.records_by_name(self.path) == "parquet"
         return _COMPRESSION * self.size if is_compressed else self.size
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[TextBlock]:
         return blocks.of_file(self.path, self.reading)
 
     def stamp(self) -> str | None:
@@ -79,14 +80,14 @@ class File(Readable):
         return digest.hexdigest()
 
 
-class Companion(File):
+class CompanionFile(File):
     """A file about a data set, such as its README. Its text is left out, but it has always been in the fingerprint."""
 
     @property
     def text_size(self) -> int:
         return 0
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[TextBlock]:
         return iter(())
 
 
@@ -97,8 +98,8 @@ class TfdsSlice(Readable):
     size: int
     text_key: str
 
-    def blocks(self) -> Iterator[Block]:
-        records = tfds_sets.records(self.builder, self.split, [self.text_key])
+    def blocks(self) -> Iterator[TextBlock]:
+        records = tfds.records(self.builder, self.split, [self.text_key])
         texts = (record[self.text_key] for record in records)
         return blocks.of_texts(f"tfds:{self.builder.name}", texts, Form("tfds", has_records=True))
 
@@ -114,7 +115,7 @@ class PythonDocs(Readable):
     size: int = 400_000
     has_repeats: bool = False  # Its topics overlap, so that most of its paragraphs are in several.
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[TextBlock]:
         texts = (text.encode() for text in self._texts())
         return blocks.of_texts(BUILTIN, texts, Form("builtin", has_records=True))
 
@@ -147,7 +148,8 @@ class Source:
         """Of the contents and how they are read; not of names, places or times, so that a corpus may move."""
         with concurrent.futures.ThreadPoolExecutor(HASHING_THREADS) as threads:
             digests = list(threads.map(lambda item: item.digest(known), self.items))
-        return hashlib.sha256(json.dumps([digests, dataclasses.astuple(self.reading)]).encode()).hexdigest()[:16]
+        how = [self.reading.layout, self.reading.encoding, self.reading.text_key]  # A new field must not change these.
+        return hashlib.sha256(json.dumps([digests, how]).encode()).hexdigest()[:16]
 
     def holds_records(self) -> bool:
         if self.reading.layout != "auto":
@@ -177,35 +179,35 @@ def open_sources(corpus: str, reading: Reading, selection: Selection = Selection
 
 def passages(sources: Sequence[Source], characters: int) -> Iterator[list[str]]:
     """Runs of a document's consecutive sentences from all over the corpus, or all its documents if they fit."""
-    return excerpts.passages([item for source in sources for item in source.items], characters)
+    return sample.passages([item for source in sources for item in source.items], characters)
 
 
-def sample(sources: Sequence[Source]) -> Iterator[str]:
+def sample_sentences(sources: Sequence[Source]) -> Iterator[str]:
     """All the sentences of a small corpus; of a larger one, `SAMPLE_CHARACTERS` taken from all over it."""
     return itertools.chain.from_iterable(passages(sources, SAMPLE_CHARACTERS))
 
 
 def sample_text(corpus: str, encoding: str = "utf-8", text_key: str = "text") -> Iterator[str]:
-    return sample(open_sources(corpus, Reading(encoding=encoding, text_key=text_key)))
+    return sample_sentences(open_sources(corpus, Reading(encoding=encoding, text_key=text_key)))
 
 
 def _items(name: str, reading: Reading, selection: Selection) -> Sequence[Readable]:
     if name == BUILTIN:
         return [PythonDocs(has_repeats=selection is Selection.ALL)]
     if name.startswith("tfds:"):
-        builder = tfds_sets.open_builder(name)
-        tfds_sets.check_text_feature(builder, reading.text_key)
-        slices = tfds_sets.training_slices(builder, _TFDS_SLICE_BYTES)
+        builder = tfds.open_builder(name)
+        tfds.check_text_feature(builder, reading.text_key)
+        slices = tfds.training_slices(builder, _TFDS_SLICE_BYTES)
         return [TfdsSlice(builder, split, size, reading.text_key) for split, size in slices]
-    found = finding.files_of(name, for_scoring=selection is Selection.SCORING)
+    found = listing.files_of(name, for_scoring=selection is Selection.SCORING)
     sizes = {path: size for path in found if (size := path.stat().length)}
     if not sizes:
         raise UserError(f"The corpus {name} is empty: it has no text outside hidden files.")
-    companions = finding.companions(list(sizes))
+    companions = listing.companions(list(sizes))
     if companions:
         log.info("Left out of %s, as no part of its text: %s.", name, some(sorted({path.name for path in companions})))
 
-    evaluation_files = finding.of_evaluation_splits([path for path in sizes if path not in companions])
+    evaluation_files = listing.of_evaluation_splits([path for path in sizes if path not in companions])
     if evaluation_files and selection is Selection.SCORING:
         log.info("Of %s, only the test or validation text is read: %s.", name, some(evaluation_files, 3))
         sizes = {path: sizes[path] for path in evaluation_files}
@@ -213,7 +215,7 @@ def _items(name: str, reading: Reading, selection: Selection) -> Sequence[Readab
         log.info("Left out of %s, as test or validation text: %s. %s", name, some(evaluation_files, 3), _TO_READ_ALL)
         for path in evaluation_files:
             del sizes[path]
-    return [(Companion if path in companions else File)(path, size, reading) for path, size in sizes.items()]
+    return [(CompanionFile if path in companions else File)(path, size, reading) for path, size in sizes.items()]
 
 
 def _without_copies(sources: Sequence[Source]) -> list[Source]:
@@ -223,7 +225,7 @@ def _without_copies(sources: Sequence[Source]) -> list[Source]:
     """
     fewest_first = sorted(sources, key=lambda source: len(source.items))
     texts = [item for source in fewest_first for item in source.items if type(item) is File]
-    originals = copies.originals({item.path: item.size for item in texts})
+    originals = listing.originals({item.path: item.size for item in texts})
     seen: set[files.Path] = set()
     left_out: set[int] = set()  # By `id`, since a file that is named twice gives equal items.
     described = []

@@ -11,12 +11,11 @@ import logging
 import os
 from collections.abc import Sequence
 
-from bertjax.data.corpus import own_folders, shard_format, tokenizing
-from bertjax.data.corpus.readable import Readable
-from bertjax.data.corpus.shard_folder import ShardFolder, read_object
-from bertjax.data.corpus.shard_format import MANIFEST
-from bertjax.data.corpus.shares import Share
+from bertjax.data.corpus import listing, store_writer
+from bertjax.data.corpus.blocks import Readable
+from bertjax.data.corpus.shards import MANIFEST, ShardFolder, read_object, token_dtype
 from bertjax.data.corpus.sources import HASHING_THREADS, Source
+from bertjax.data.corpus.store_writer import Share
 from bertjax.data.corpus.stored_tokens import SourceTokens, open_tokens
 from bertjax.errors import UserError
 from bertjax.system import files, hosts
@@ -36,11 +35,11 @@ def fingerprints(store: files.Path, sources: Sequence[Source], share: Share | No
         count_before = len(known)
         is_writable = files.is_writable(store)
         if share and is_writable:
-            own_folders.mark(store)
+            listing.mark_as_own(store)
             _hash_together(store / "digests", [item for source in sources for item in source.items], share, known)
         found = [source.fingerprint(known) for source in sources]
         if is_writable:
-            own_folders.mark(store)
+            listing.mark_as_own(store)
             if len(known) > count_before:
                 files.write_json(file, dict(sorted(known.items())))
         return found
@@ -85,14 +84,14 @@ def _is_complete(folder: files.Path) -> bool:
 
 def _write_shards(folder: files.Path, source: Source, tokenizer: Tokenizer, share: Share) -> None:
     log.info("Tokenising %s into %s.", source.name, folder)
-    groups = tokenizing.groups_of(source.items)
-    tokenizing.write_shards(ShardFolder(folder), groups, tokenizer, share, show_progress=hosts.index() == 0)
+    groups = store_writer.groups_of(source.items)
+    store_writer.write_shards(ShardFolder(folder), groups, tokenizer, share, show_progress=hosts.index() == 0)
 
 
 def _finish(folder: files.Path, source: Source, fingerprint: str, tokenizer: Tokenizer) -> bool:
     """Writes the manifest if all the shards are there, and returns whether they are."""
     shards = ShardFolder(folder)
-    contents = shards.contents(group_count=len(tokenizing.groups_of(source.items)))
+    contents = shards.contents(group_count=len(store_writer.groups_of(source.items)))
     if contents is None:
         return False
     if not any(record["tokens"] for record in contents.records):
@@ -101,7 +100,7 @@ def _finish(folder: files.Path, source: Source, fingerprint: str, tokenizer: Tok
         "format_version": FORMAT_VERSION,
         "corpus": fingerprint,
         "tokenizer": tokenizer.fingerprint,
-        "dtype": shard_format.token_dtype(tokenizer).str,
+        "dtype": token_dtype(tokenizer).str,
     }
     shards.finish(header, contents)
     return True

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from bertjax.data.corpus import indexes
-from bertjax.data.corpus.shard_format import MANIFEST
+from bertjax.data.corpus.shards import MANIFEST
 from bertjax.errors import UserError
 from bertjax.system import cache, files, hosts
 from bertjax.system.bucket import BucketPath
@@ -145,7 +145,7 @@ class SourceTokens:
             shard = self.shards[number]
             return _page_checksums(_sound_content(shard), page_size)
 
-        index = indexes.Index(
+        index = indexes.StoreIndex(
             kind="checksums-v1",
             identity=[self.identity, page_size],
             activity=f"Checking the tokens of {self.name}",

@@ -1,1 +1,1 @@
-"""Labelled files, and the inputs and outputs of prediction: tables, SQuAD and CoNLL."""
+"""Labelled files, and the inputs of prediction: what the rows of a table mean, and SQuAD's and CoNLL's formats."""

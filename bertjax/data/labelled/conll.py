@@ -1,21 +1,19 @@
-"""Tagged sentences, from CoNLL's columns or from records with a list of words and a list of tags."""
+"""Tagged sentences and their entities, from CoNLL's columns or from rows with a list of words and a list of tags."""
 
 import collections
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from bertjax.data.labelled import tables
-from bertjax.data.labelled.records import Row, as_list, as_text, column_key, column_keys
-from bertjax.data.labelled.sources import Data, Source
-from bertjax.data.labelled.tags import OUTSIDE, UNTYPED, are_word_classes, as_iob2, is_tag, respelled
+from bertjax.data import tables
+from bertjax.data.tables.row import Row, as_list, as_text, column_key, column_keys
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
 from bertjax.system import files
 
 NO_DOCUMENT = -1
-
 _WORD_KEYS = "words,tokens"
 _TAG_KEYS = "tags,ner,ner_tags,labels"
 _WORD_NAMES, _TAG_NAMES = {"word", "token"}, {"tag", "label", "ner", "pos"}  # In a header above CoNLL's columns.
@@ -26,6 +24,13 @@ _LIST_OF_TEXTS = re.compile(r"""[\[(](np\.str_\()?['"].+['"]|\[\]""")
 _TOP_LINES = 50
 _CONLLU_COLUMNS, _CONLLU_TAG = 10, 3
 _NO_VALUE = "_"
+OUTSIDE = "O"
+UNTYPED = "ENTITY"  # The type of an entity whose tags name none, as plain B and I do.
+
+# A type may have several words, such as "Product Name", so long as none of them is another column's tag.
+_TAG = re.compile(r"([BIMESLU])-(\S+(?: (?![BI]-)\S+)*)")
+_OTHER_SPELLING = re.compile(r"([BIMESLU])(?:_(\S+))?")
+_MARKS_ENTITY = re.compile(r"^[BI][-_]|[-_][BI]$", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -72,12 +77,14 @@ class _Columns(NamedTuple):
     is_conllu: bool = False
 
 
-def read(source: Source, data: Data) -> list[Sentence]:
-    word_columns = tables.or_usual(data.text, Data.text, f"{_WORD_KEYS},text")
-    tag_columns = tables.or_usual(data.label, Data.label, f"{_TAG_KEYS},label")
+def read(source: TableSource, data: ReadOptions) -> list[Sentence]:
+    word_columns = tables.or_usual(data.text, ReadOptions.text, f"{_WORD_KEYS},text")
+    tag_columns = tables.or_usual(data.label, ReadOptions.label, f"{_TAG_KEYS},label")
     if _is_table(source, data, word_columns):
         rows = tables.read(source, data, (word_columns, tag_columns))
-        sentences = [_from_row(row, word_columns, tag_columns, is_named=data.label != Data.label) for row in rows]
+        sentences = [
+            _from_row(row, word_columns, tag_columns, is_named=data.label != ReadOptions.label) for row in rows
+        ]
         return _with_checked_tags(sentences, is_sure_of_column=True)
     blocks = _without_comments(list(_blocks(source, data.encoding)), data)
     columns = _choose_columns(source, blocks, data)
@@ -86,9 +93,73 @@ def read(source: Source, data: Data) -> list[Sentence]:
     return _with_checked_tags(sentences, is_sure)
 
 
-def _is_table(source: Source, data: Data, word_columns: str) -> bool:
+class Entity(NamedTuple):
+    type: str
+    start: int
+    end: int  # One past its last word.
+
+
+def is_tag(text: str) -> bool:
+    return text == OUTSIDE or bool(_TAG.fullmatch(text))
+
+
+def respelled(tag: str) -> str:
+    """B_PER as B-PER, and a plain B as B-ENTITY. Anything else stays as it is."""
+    match = _OTHER_SPELLING.fullmatch(tag)
+    if not match:
+        return tag
+    prefix, kind = match.groups(default=UNTYPED)
+    return f"{prefix}-{kind}"
+
+
+def are_word_classes(tags: Collection[str]) -> bool:
+    """Whether each of these tags classes one word, as parts of speech do, and none marks where an entity is."""
+    if any(tag.upper() == OUTSIDE or _MARKS_ENTITY.search(tag) for tag in tags):
+        return False
+    return not all(is_tag(respelled(tag)) for tag in tags)
+
+
+def usual_spellings(labels: Sequence[str]) -> dict[str, str]:
+    """Each of a model's labels respelled. Without one that begins an entity, a label such as M or S is a type."""
+    marks_beginnings = any(respelled(label).startswith("B-") for label in labels)
+    return {label: respelled(label) if marks_beginnings else label for label in labels}
+
+
+def entity_tags(labels: Sequence[str]) -> dict[str, str]:
+    """Each of a model's labels as the tag to read entities from. Two nouns in a row are two, so a word class is B-."""
+    return {label: f"B-{label}" for label in labels} if are_word_classes(labels) else usual_spellings(labels)
+
+
+def entities(tags: Sequence[str]) -> list[Entity]:
+    """The entities in IOB1, IOB2, BIOES, BMES or BILOU tags, read as conlleval does. A bare type counts as I-TYPE."""
+    found: list[Entity] = []
+    open_type = None  # Of the entity that the next word may continue.
+    for index, tag in enumerate(tags):
+        if tag == OUTSIDE:
+            open_type = None
+            continue
+        match = _TAG.fullmatch(tag)
+        prefix, kind = match.groups() if match else ("I", tag)
+        if kind == open_type and prefix in "IMEL":
+            found[-1] = found[-1]._replace(end=index + 1)
+        else:
+            found.append(Entity(kind, index, index + 1))
+        open_type = kind if prefix in "BIM" else None
+    return found
+
+
+def as_iob2(tags: Sequence[str]) -> tuple[str, ...]:
+    result = [OUTSIDE] * len(tags)
+    for entity in entities(tags):
+        for index in range(entity.start, entity.end):
+            prefix = "B" if index == entity.start else "I"
+            result[index] = f"{prefix}-{entity.type}"
+    return tuple(result)
+
+
+def _is_table(source: TableSource, data: ReadOptions, word_columns: str) -> bool:
     """CoNLL's files are often called .tsv or .csv too, so there a header with lists under it decides."""
-    if tables.holds_records(source) or source.suffix in tables.WORKBOOKS + tables.OTHER_SPREADSHEETS:
+    if tables.holds_records(source) or source.format == "xlsx":
         return True
     top = [line for _, line in itertools.islice(files.read_lines(source.location, data.encoding), _TOP_LINES)]
     for line, next_line in itertools.pairwise(filter(str.strip, top)):
@@ -118,7 +189,7 @@ def _from_row(row: Row, word_columns: str, tag_columns: str, is_named: bool) -> 
     return Sentence(tuple(map(str, words)), tuple(map(str, tags)), where=row.where)
 
 
-def _blocks(source: Source, encoding: str) -> Iterator[_Block]:
+def _blocks(source: TableSource, encoding: str) -> Iterator[_Block]:
     """Blank lines end sentences, and -DOCSTART- begins a document."""
     document = NO_DOCUMENT
     all_lines = (_Line(number, text, _cells(text)) for number, text in files.read_lines(source.location, encoding))
@@ -139,7 +210,7 @@ def _cells(line: str) -> list[str]:
     return [cell for cell in text.split(" ") if cell]
 
 
-def _without_comments(blocks: list[_Block], data: Data) -> list[_Block]:
+def _without_comments(blocks: list[_Block], data: ReadOptions) -> list[_Block]:
     """Drops a header, and lines such as "# id = 7" above a sentence. "#" is also a word, and then has a tag."""
     column = max(data.tag_column, 0) - 1
     plain = [line.cells for block in blocks for line in block.lines if not line.text.startswith("#")]
@@ -165,7 +236,7 @@ def _is_header(cells: Sequence[str]) -> bool:
     return bool(keys & _WORD_NAMES and keys & _TAG_NAMES) and not is_tag(cells[-1]) and len(cells) < 5
 
 
-def _choose_columns(source: Source, blocks: Sequence[_Block], data: Data) -> _Columns:
+def _choose_columns(source: TableSource, blocks: Sequence[_Block], data: ReadOptions) -> _Columns:
     """A line has its word first and its tag last, unless the config says otherwise or the words are numbered."""
     if data.word_column < 0 or data.tag_column < 0 or data.word_column == data.tag_column != 0:
         raise UserError(
@@ -197,7 +268,7 @@ def _choose_columns(source: Source, blocks: Sequence[_Block], data: Data) -> _Co
     return _Columns(word, tag, count, is_conllu)
 
 
-def _is_numbered(source: Source, blocks: Sequence[_Block]) -> bool:
+def _is_numbered(source: TableSource, blocks: Sequence[_Block]) -> bool:
     """Whether the first column counts each sentence's words. It may have gaps, as when a word was deleted by hand."""
     lines = [line for block in blocks for line in block.lines]
     has_other_words = any(len(line.cells) > 2 or not is_tag(respelled(line.cells[-1])) for line in lines)
@@ -213,7 +284,7 @@ def _is_numbered(source: Source, blocks: Sequence[_Block]) -> bool:
     )
 
 
-def _column_of_entities(source: Source, lines: Sequence[_Line], word: int) -> int | None:
+def _column_of_entities(source: TableSource, lines: Sequence[_Line], word: int) -> int | None:
     """Of several columns of tags, the one that has the entities. None if there are not several."""
     after_word = range(word + 1, min(len(line.cells) for line in lines))
     by_column = {column: [respelled(line.cells[column]) for line in lines] for column in after_word}
@@ -231,7 +302,7 @@ def _column_of_entities(source: Source, lines: Sequence[_Line], word: int) -> in
     return first
 
 
-def _from_block(source: Source, block: _Block, columns: _Columns) -> Sentence:
+def _from_block(source: TableSource, block: _Block, columns: _Columns) -> Sentence:
     words: list[str] = []
     tags, untagged, skipped = [], [], []
     for line in block.lines:
@@ -254,7 +325,7 @@ def _from_block(source: Source, block: _Block, columns: _Columns) -> Sentence:
     return Sentence(tuple(words), label, block.document, f"{source}, line {first_line}", first_line, tuple(skipped))
 
 
-def _with_whole_type(source: Source, line: _Line, columns: _Columns) -> list[str]:
+def _with_whole_type(source: TableSource, line: _Line, columns: _Columns) -> list[str]:
     """A line's cells, with a type such as "B-Vitamin B" as one. Label Studio exports those with spaces all round."""
     last = columns.usual_count - 1
     if "\t" in line.text or len(line.cells) <= columns.usual_count or columns.tag not in (None, last):

@@ -1,15 +1,15 @@
-"""What a table's cells say about a row's label, or its labels."""
+"""What a table's cells say about a row's class, its several labels or its score."""
 
 import collections
 import decimal
 import math
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from bertjax.data.labelled.records import ClassLabel, Row, as_list, as_object, as_text
-from bertjax.data.labelled.sources import Data, names
+from bertjax.data.tables.row import ClassLabel, Row, as_list, as_object, as_text
+from bertjax.data.tables.source import ReadOptions, names
 from bertjax.errors import UserError, some
 
 # What R, data frames, databases and spreadsheets write where there is no value.
@@ -19,9 +19,18 @@ _DECIMAL = re.compile(r"-?\d+,\d+")
 _SEPARATORS = re.compile(r"[;|,]")
 _YES = frozenset("1 true yes y x".split())
 _NO = frozenset("0 false no n".split()) | {""}
+_PLAIN_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c", "--+.,")  # The minus sign, and full-width forms.
+_SPACED_THOUSANDS = re.compile("[-+]?[1-9]\\d{0,2}([ \u00a0\u202f'\u2019]\\d{3})+([.,]\\d+)?")
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# By the decimal mark: a number with the other mark between its thousands.
+_GROUPED = {
+    ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"),
+    ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?"),
+}
+_WHOLE = re.compile(r"[-+]?\d+")
 
 
-def one(row: Row, data: Data, spellings: dict[str, str] | None = None) -> str | float | None:
+def read_label(row: Row, data: ReadOptions, spellings: dict[str, str] | None = None) -> str | float | None:
     """Returns a row's class or score, or None if it has none. Only a score that is stored as a number is not text.
 
     `spellings` is kept from one row of a file to the next, so that 1 and 1.0 do not become one class unnoticed.
@@ -48,7 +57,7 @@ def one(row: Row, data: Data, spellings: dict[str, str] | None = None) -> str | 
     return None if is_missing(label, known) else label or None
 
 
-def several(row: Row, data: Data, spellings: dict[str, str] | None = None) -> tuple[str, ...] | None:
+def read_labels(row: Row, data: ReadOptions, spellings: dict[str, str] | None = None) -> tuple[str, ...] | None:
     """A row's labels, sorted. It is empty if none applies, and None if the row does not say.
 
     They are in one cell, as a list or with separators between; or `data.label` names a column of 0 and 1 for each.
@@ -110,6 +119,23 @@ def combination(labels: Collection[str]) -> str | None:
     return None
 
 
+def is_missing(label: str, known: Collection[str] = ()) -> bool:
+    return label.casefold() in _MISSING and label not in known
+
+
+def read_scores(cells: Sequence[tuple[str | float, str]], decimal_comma: bool) -> list[float]:
+    """Returns the number in each of a file's (cell, where). A cell that the file stores as a number is that number."""
+    texts = {_plain(cell) for cell, _ in cells if isinstance(cell, str)}
+    marks = _decimal_marks(texts, decimal_comma)
+    numbers = []
+    for cell, where in cells:
+        number = _number(_plain(cell), marks, where) if isinstance(cell, str) else cell
+        if not math.isfinite(number):
+            raise UserError(f"{where}, has the score {cell!r}, which is not a number.")
+        numbers.append(number)
+    return numbers
+
+
 def _is_collection(value: Any, known: Collection[str], where: str) -> bool:
     """Whether a cell holds a list or an object. A range such as (0, 5) is a class's name."""
     if not isinstance(value, str):
@@ -161,10 +187,6 @@ def _spelling(value: Any, known: Collection[str]) -> str:
     return label
 
 
-def is_missing(label: str, known: Collection[str] = ()) -> bool:
-    return label.casefold() in _MISSING and label not in known
-
-
 def _flag(value: Any, blank: bool | None = False) -> bool | None:
     """Whether a cell says yes or no, or None if it says neither."""
     text = _spelling(value, known=()).casefold()
@@ -192,7 +214,7 @@ def _from_columns(row: Row, columns: list[str]) -> tuple[str, ...] | None:
     return tuple(sorted(found)) if is_known else None
 
 
-def _refuse_several_columns(row: Row, data: Data) -> None:
+def _refuse_several_columns(row: Row, data: ReadOptions) -> None:
     """`data.label` may list other names for the one column. Columns of 0 and 1 that differ are not that."""
     keys = row.header.find(data.label)
     if len(keys) < 2:
@@ -203,3 +225,58 @@ def _refuse_several_columns(row: Row, data: Data) -> None:
             f"data.label={data.label} names {len(keys)} columns, which differ at {row.where}. To learn them all, set "
             "--config.task.multi_label=True. Otherwise name only one."
         )
+
+
+def _plain(cell: str) -> str:
+    text = cell.translate(_PLAIN_SIGNS)
+    return re.sub(r"[^-+.,\d]", "", text) if _SPACED_THOUSANDS.fullmatch(text) else text
+
+
+def _own_mark(text: str) -> str | None:
+    """The decimal mark that a number shows by itself, as 0,5 and 1.200.000 show the comma."""
+    if _EITHER_WAY.fullmatch(text):
+        return None
+    grouped = [mark for mark, pattern in _GROUPED.items() if pattern.fullmatch(text)]
+    return next(iter(grouped or [mark for mark in _GROUPED if mark in text]), None)
+
+
+def _decimal_marks(texts: Collection[str], decimal_comma: bool) -> dict[str, str]:
+    """For each of the two marks in a number such as 1,200 or 1.200, the decimal mark by which to read that number.
+
+    A mark that the file leaves in doubt is absent.
+    """
+    shown = {_own_mark(text) for text in texts} - {None}
+    if "." not in shown and (decimal_comma or shown):
+        return {",": ",", ".": ","}
+    if decimal_comma:
+        return {",": ","}
+    if len(shown) == 2 or (not shown and _points_may_group(texts)):
+        return {}
+    has_grouping_commas = any("," in text and _own_mark(text) == "." for text in texts)
+    return {",": ".", ".": "."} if has_grouping_commas else {".": "."}
+
+
+def _points_may_group(texts: Collection[str]) -> bool:
+    """Whether numbers such as 1.200 stand among whole ones as thousands would: beside 950, or with a needless 0."""
+    wholes = [text.lstrip("-+") for text in texts if _WHOLE.fullmatch(text)]
+    has_needless_zero = any(text.endswith("0") for text in texts if "." in text)
+    return any(has_needless_zero or len(whole) == 3 for whole in wholes)
+
+
+def _number(text: str, marks: dict[str, str], where: str) -> float:
+    mark = _own_mark(text) or "."
+    if _EITHER_WAY.fullmatch(text):
+        written = text[-4]
+        if written not in marks:
+            raise UserError(
+                f"{where}, has the score {text!r}, whose {'comma' if written == ',' else 'point'} may mark decimals or "
+                "thousands. Write every score with a decimal point and no thousands separator, or with a decimal "
+                "comma and --config.data.decimal_comma=True."
+            )
+        mark = marks[written]
+    if _GROUPED[mark].fullmatch(text):
+        text = text.replace("." if mark == "," else ",", "")
+    try:
+        return math.nan if "_" in text else float(text.replace(mark, "."))  # Python would read 1_0 as ten.
+    except ValueError:
+        return math.nan

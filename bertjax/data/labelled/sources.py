@@ -1,11 +1,11 @@
 """Where a task's splits are: files in a folder, a folder that `datasets` saved, or a TFDS data set."""
 
-import dataclasses
 import logging
 import re
 from collections.abc import Collection, Sequence
 
-from bertjax.data.corpus import tfds_sets
+from bertjax.data.tables import tfds
+from bertjax.data.tables.source import ReadOptions, TableSource, is_saved_dataset, names
 from bertjax.errors import UserError, some
 from bertjax.system import files
 
@@ -14,63 +14,12 @@ _SPLIT_NAMES = {
     "dev": re.compile("dev|val(id(ation)?)?|testa"),
     "test": re.compile("testb?"),
 }
-SAVED_DATASET = "state.json"  # `datasets` puts this in the folder of each split that it saves.
 _NOT_DATA = (".md", ".py", ".zip", ".tar", ".tgz", ".pdf")
 
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Data:
-    """The `data.*` keys of fine-tuning. A key that names a column may list several names, of which one is used."""
-
-    path: str = ""  # A folder, one training file, or tfds:NAME[@DATA_DIR].
-    train: str = ""  # Files in that folder, or TFDS splits. Empty finds them by name.
-    dev: str = ""
-    test: str = ""
-    prefer: str = ""  # Of several names that could be one split, take the one that contains this.
-    extra: str = ""  # More files to score or predict, if they exist. Each is reported under its own name.
-    encoding: str = "utf-8"
-    text: str = "text"
-    text_pair: str = ""  # Empty takes a column called text_pair if there is one, and "none" never does.
-    choices: str = "choices,endings,choice,ending"  # A list in JSON, or numbered columns: ending0, ending1, ...
-    negatives: str = ""  # For search: all the columns that hold negatives. Empty takes those with the usual names.
-    label: str = "label"
-    labels: str = ""  # The classes in order. Empty takes them from the training set.
-    columns: str = ""  # The layout of a file that has no header.
-    header_row: int = 0  # Counted from 1. With 0 it is the row that names the text's column.
-    decimal_comma: bool = False  # Only needed when every score could be read either way, as 1,250 can.
-    skip_bad_rows: bool = False  # Skip rows with too many or too few cells, with a warning, instead of stopping.
-    skip_unlabelled: bool = False  # Likewise for rows that have no label.
-    label_separator: str = ""  # Between several labels in one cell. Empty takes any of ; | and the comma.
-    sheet: str = ""  # Of a workbook. Empty takes the one that has the text's column.
-    word_column: int = 0  # In CoNLL's format, counted from 1. With 0 it is the first, or the one after the numbers.
-    tag_column: int = 0  # With 0 it is the last.
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    location: str  # A file, the folder of a saved dataset, or tfds:NAME.
-    tfds_split: str = ""
-    shown_as: str = ""  # What messages call it, if `location` is only a copy.
-    suffix_given: str = ""  # Its format, such as ".csv", if its name does not say.
-
-    def __str__(self) -> str:
-        if self.tfds_split:
-            return f"{self.location} ({self.tfds_split})"
-        return self.shown_as or self.location
-
-    @property
-    def suffix(self) -> str:
-        return self.suffix_given or files.suffix(self.location)
-
-
-def names(value: str) -> list[str]:
-    """The entries of a comma-separated config value."""
-    return [name.strip() for name in value.split(",") if name.strip()]
-
-
-def find(data: Data, has_begun: bool = False) -> dict[str, Source]:
+def find(data: ReadOptions, has_begun: bool = False) -> dict[str, TableSource]:
     """The sources of "train", of "dev" and "test" if there are any, and of the extra splits.
 
     A run that `has_begun` goes on with the files that it began with, even if others beside them look like parts.
@@ -83,13 +32,13 @@ def find(data: Data, has_begun: bool = False) -> dict[str, Source]:
     return sources
 
 
-def single(data: Data, split: str = "dev") -> Source:
+def single(data: ReadOptions, split: str = "dev") -> TableSource:
     """What `data.path` names if that is one file or one saved dataset, and otherwise this split of it."""
     path = files.path(data.path)
     if data.path.startswith("tfds:"):
         found = _in_tfds(data)
     elif path.exists() and not _holds_splits(path):
-        return Source(data.path)
+        return TableSource(data.path)
     else:
         found = _in_folder(data, [split])
     if split not in found:
@@ -97,16 +46,11 @@ def single(data: Data, split: str = "dev") -> Source:
     return found[split]
 
 
-def is_saved_dataset(location: files.PathLike) -> bool:
-    folder = files.path(location)
-    return folder.is_dir() and (folder / SAVED_DATASET).exists()
-
-
 def _holds_splits(path: files.Path) -> bool:
     return path.is_dir() and not is_saved_dataset(path)
 
 
-def _in_folder(data: Data, needed_whole: Collection[str]) -> dict[str, Source]:
+def _in_folder(data: ReadOptions, needed_whole: Collection[str]) -> dict[str, TableSource]:
     """Refuses a folder in which another file looks like more of one of the splits that are `needed_whole`."""
     folder = files.path(data.path)
     if not folder.exists():
@@ -138,10 +82,10 @@ def _in_folder(data: Data, needed_whole: Collection[str]) -> dict[str, Source]:
             chosen[split] = name
         else:
             log.info("%s does not exist, so there is no %s split.", folder / name, split)
-    return {split: Source(str(locate(name))) for split, name in chosen.items()}
+    return {split: TableSource(str(locate(name))) for split, name in chosen.items()}
 
 
-def _refuse_parts(data: Data, split: str, name: str, others: Sequence[str]) -> None:
+def _refuse_parts(data: ReadOptions, split: str, name: str, others: Sequence[str]) -> None:
     """Refuses a file such as train_part2.csv beside train.csv, which would be left out."""
     stem, _, _ = name.lower().partition(".")
     for other in sorted(others):
@@ -159,16 +103,16 @@ def _refuse_parts(data: Data, split: str, name: str, others: Sequence[str]) -> N
         log.info("%s is not read, since %s is the %s set.", other, name, split)
 
 
-def _in_tfds(data: Data) -> dict[str, Source]:
-    available = list(map(str, tfds_sets.open_builder(data.path).info.splits))
+def _in_tfds(data: ReadOptions) -> dict[str, TableSource]:
+    available = list(map(str, tfds.open_builder(data.path).info.splits))
     chosen = _choose(data, available)
     for split in (files.path(name).name.split(".")[0] for name in names(data.extra)):
         if (name := split.replace("dev", "validation", 1)) in available:
             chosen[split] = name
-    return {split: Source(data.path, name) for split, name in chosen.items()}
+    return {split: TableSource(data.path, name) for split, name in chosen.items()}
 
 
-def _choose(data: Data, available: Sequence[str]) -> dict[str, str]:
+def _choose(data: ReadOptions, available: Sequence[str]) -> dict[str, str]:
     """Each split's name: the one in the config, else the one that is called so, as in train.tsv or eng.testa."""
     named = {split: getattr(data, split) for split in _SPLIT_NAMES}
     chosen = {}

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bertjax.data.labelled import json_records, tables
-from bertjax.data.labelled.records import Row, as_list, as_object, as_text
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data import tables
+from bertjax.data.tables import json_lines
+from bertjax.data.tables.row import Row, as_list, as_object, as_text
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError, printable, some
 
 _ADVICE = "It should be .json in SQuAD's format, or a table with the columns question, context and answer."
@@ -34,7 +35,7 @@ class _Columns(NamedTuple):
     answers: str = "answers,answer"
 
 
-def read(source: Source, data: Data) -> list[Question]:
+def read(source: TableSource, data: ReadOptions) -> list[Question]:
     """Contexts are never changed. An offset that misses its answer moves to the nearest copy, with a warning."""
     questions: dict[str, Question] = {}
     moved, lost, partly_lost = [], [], []
@@ -75,23 +76,25 @@ def read(source: Source, data: Data) -> list[Question]:
     return list(questions.values())
 
 
-def _rows(source: Source, data: Data) -> Iterator[tuple[Row, _Columns]]:
+def _rows(source: TableSource, data: ReadOptions) -> Iterator[tuple[Row, _Columns]]:
     """Each question's row, and the names of its columns. Only a table's may be named by the `data.*` keys."""
     usual = _Columns()
     named = _Columns(
-        question=tables.or_usual(data.text, Data.text, usual.question),
+        question=tables.or_usual(data.text, ReadOptions.text, usual.question),
         context=tables.or_usual(data.text_pair, tables.PAIR_COLUMN, usual.context),
-        answers=tables.or_usual(data.label, Data.label, usual.answers),
+        answers=tables.or_usual(data.label, ReadOptions.label, usual.answers),
     )
-    if not json_records.is_one_document(source, data.encoding):
+    if not json_lines.is_one_document(source, data.encoding):
         yield from ((row, named) for row in tables.read(source, data, wanted=named, advice=_ADVICE))
         return
-    content = json_records.document(source, data.encoding)
+    content = json_lines.document(source, data.encoding)
     try:
         for index, entry in enumerate(content["data"] if isinstance(content, dict) else content):
             for paragraph in entry.get("paragraphs", [{"qas": [entry]}]):
                 for question in paragraph["qas"]:
-                    row = tables.row(f"{source}, entry {index + 1}", {"context": paragraph.get("context")} | question)
+                    row = tables.row_of(
+                        f"{source}, entry {index + 1}", {"context": paragraph.get("context")} | question
+                    )
                     yield row, usual if "paragraphs" in entry else named
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from bertjax.data.sampling import compiled
 from bertjax.errors import UserError
-from bertjax.text.tokenizer import Template
+from bertjax.text.examples import Template
 
 LABELLED_KINDS = ("pairs", "order")  # Their examples say whether B follows A.
 PAIR_KINDS = (*LABELLED_KINDS, "segments")

@@ -11,7 +11,6 @@ import numpy as np
 
 Array = Any  # NumPy's or TensorFlow's.
 State = TypeVar("State", bound=tuple)
-
 NOISE_BITS = 32
 
 # SplitMix64's constants.

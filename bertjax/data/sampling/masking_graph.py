@@ -5,7 +5,7 @@ from typing import Any
 
 from bertjax.data.sampling.masking import Masking, mask_in
 from bertjax.data.sampling.masking_arrays import Array, Arrays, State
-from bertjax.system.framework import tensorflow
+from bertjax.system.runtime import tensorflow
 from bertjax.text.tokenizer import Tokenizer
 
 Tensors = dict[str, Any]

@@ -2,20 +2,23 @@
 
 A lane is a fixed share of every batch's rows, such as rows 8 to 15. Its places are numbered from 0 through all the
 steps. `Mixture` gives each place to a source, and that source's `Epochs` gives it a row.
+
+The shuffles have no state: each is a function of its arguments, in any version of NumPy.
 """
 
 import bisect
 import functools
+import hashlib
 import itertools
+import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.data.sampling import shuffling
-
 _SHARE_UNITS = 1 << 36  # Shares are whole numbers of these, so that no rounding can depend on where a host starts.
 _REMEMBERED_WINDOWS = 1 << 16  # Shuffled orders are kept for as many epochs as have this many windows in all.
+_ROUNDS = 4
 
 
 class Turns(NamedTuple):
@@ -81,7 +84,7 @@ class Epochs:
         self._seed = tuple(seed)
         window_count, self._drawings = rows.shape
         self._windows = np.arange(window_count)
-        self._first_drawings = (shuffling.random_bits(self._windows, self._seed) % self._drawings).astype(np.int64)
+        self._first_drawings = (random_bits(self._windows, self._seed) % self._drawings).astype(np.int64)
         # The lengths of epochs repeat, once every window has had each of its drawings.
         lengths = [int(self._rows_by_window(epoch).sum()) for epoch in range(self._drawings)]
         self._starts = [0, *itertools.accumulate(lengths)]
@@ -136,6 +139,50 @@ class Epochs:
         return self._rows[self._windows, (self._first_drawings + epoch) % self._drawings]
 
     def _new_shuffle(self, epoch: int) -> _Shuffle:
-        windows = shuffling.permutation(len(self._windows), (*self._seed, epoch))
+        windows = permutation(len(self._windows), (*self._seed, epoch))
         ends = np.cumsum(self._rows_by_window(epoch)[windows])
         return _Shuffle(windows.tolist(), [0, *ends.tolist()])
+
+
+def generator(seed: Sequence[int | str]) -> random.Random:
+    return random.Random(_as_text(seed))
+
+
+def random_bits(numbers: np.ndarray, seed: Sequence[int | str]) -> np.ndarray:
+    """64 random bits for each number, as uint64: the outputs of SplitMix64 at those positions."""
+    digest = hashlib.blake2b(_as_text(seed).encode(), digest_size=8).digest()
+    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.frombuffer(digest, "<u8")
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def permutation(size: int, seed: Sequence[int | str]) -> np.ndarray:
+    """The numbers below `size` in random order."""
+    return np.argsort(random_bits(np.arange(size), seed))  # No two numbers get the same bits, so there are no ties.
+
+
+def shuffled(position: int, size: int, seed: Sequence[int]) -> int:
+    """The item at `position` of an endless order that visits `size` items once each epoch, differently each time."""
+    epoch, index = divmod(position, size)
+    key = repr([*seed, epoch])
+    half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
+    while True:  # The range that is permuted is up to four times too large, so step on until the index lands inside.
+        index = _permuted(index, half_bits, key)
+        if index < size:
+            return index
+
+
+def _as_text(seed: Sequence[int | str]) -> str:
+    return " ".join(map(str, seed))  # `repr` would tell NumPy's integers from Python's.
+
+
+def _permuted(index: int, half_bits: int, key: str) -> int:
+    """A Feistel network: for each key, a permutation of the numbers that have twice `half_bits` bits."""
+    low_bits = (1 << half_bits) - 1
+    left, right = index >> half_bits, index & low_bits
+    for turn in range(_ROUNDS):
+        digest = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
+        noise = int.from_bytes(digest, "little") & low_bits
+        left, right = right, left ^ noise
+    return left << half_bits | right

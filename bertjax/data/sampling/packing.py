@@ -8,7 +8,8 @@ import numpy as np
 
 from bertjax.data.sampling import compiled
 from bertjax.data.sampling.examples import EXCERPT, Excerpt
-from bertjax.text.tokenizer import Template, Tokenizer
+from bertjax.text.examples import Template
+from bertjax.text.tokenizer import Tokenizer
 
 Rows = dict[str, np.ndarray]
 
@@ -17,7 +18,7 @@ _SKIPPED_AT_ONCE = 32  # The search for a row with room steps over this many amo
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class Places:
     """Excerpts, and which of them each row holds."""
 
     excerpts: np.ndarray  # Of the type `EXCERPT`.
@@ -52,14 +53,12 @@ def sizes(excerpts: np.ndarray, template: Template) -> np.ndarray:
     return excerpts["a_length"] + excerpts["b_length"] + overhead
 
 
-def place(
-    excerpts: np.ndarray | Sequence[Excerpt], rows: int, length: int, per_row: int, template: Template
-) -> Placement:
+def place(excerpts: np.ndarray | Sequence[Excerpt], rows: int, length: int, per_row: int, template: Template) -> Places:
     """Puts each example in the fullest row that has room, until one finds none of the `rows` rows."""
     excerpts = np.asarray(excerpts, EXCERPT)
     table = np.full((min(rows, len(excerpts)), per_row), _NONE, np.int32)
     excerpts_placed, rows_begun = _fit(sizes(excerpts, template), length, table)
-    return Placement(excerpts[:excerpts_placed], table[:rows_begun])
+    return Places(excerpts[:excerpts_placed], table[:rows_begun])
 
 
 def shapes(length: int, per_row: int) -> dict[str, tuple[int, type]]:
@@ -84,7 +83,7 @@ def blank(count: int, length: int, per_row: int, pad_id: int) -> Rows:
 
 
 def write(
-    rows: Rows, destinations: np.ndarray, tokens: np.ndarray, placed: Placement, first: int, template: Template
+    rows: Rows, destinations: np.ndarray, tokens: np.ndarray, placed: Places, first: int, template: Template
 ) -> None:
     """Writes the placed rows from `first` on into `rows`, at `destinations`, which must be blank."""
     _copy(
@@ -100,7 +99,7 @@ def write(
     )
 
 
-def assemble(tokens: np.ndarray, placed: Placement, rows: int, length: int, per_row: int, tokenizer: Tokenizer) -> Rows:
+def assemble(tokens: np.ndarray, placed: Places, rows: int, length: int, per_row: int, tokenizer: Tokenizer) -> Rows:
     """The encoder's inputs [rows, length] and the next-sentence arrays [rows, per_row] for what `place` returned."""
     result = blank(rows, length, per_row, tokenizer.pad_id)
     if tokens.dtype != np.uint16:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.data.corpus import shard_format
+from bertjax.data.corpus import shards
 from bertjax.data.corpus.stored_tokens import SourceTokens
 from bertjax.data.sampling.examples import Documents
 from bertjax.errors import UserError
@@ -44,7 +44,7 @@ class Parts:
         self.sources = sources
         tokens = sum(map(len, sources))
         self.size = min(PART_TOKENS, max(tokens // 32, min(256, tokens // 6), 8))  # A small corpus gets small parts.
-        self._markers = shard_format.markers(sources[0].dtype)  # One tokenizer made them all, so they have one type.
+        self._markers = shards.markers(sources[0].dtype)  # One tokenizer made them all, so they have one type.
         self._counts = [max(len(source) // self.size, 1) for source in sources]
 
         total = sum(self._counts)
@@ -119,7 +119,7 @@ class Parts:
             stored = source.read(parts.first * self.size, len(source))
             return stored[self._boundary(stored, 0) :]
         # The last part ends where the next begins, which is only found by reading into that one.
-        beyond = max(self.size // 2, shard_format.MAX_SENTENCE_TOKENS + 1)
+        beyond = max(self.size // 2, shards.MAX_SENTENCE_TOKENS + 1)
         stored = source.read(parts.first * self.size, parts.stop * self.size + beyond)
         return stored[self._boundary(stored, 0) : self._boundary(stored, (parts.stop - parts.first) * self.size)]
 
@@ -129,7 +129,7 @@ class Parts:
         ahead = stored[earliest:]
         found = np.flatnonzero(ahead[: self.size // 2] == document_marker)
         if not found.size:
-            found = np.flatnonzero(ahead[: shard_format.MAX_SENTENCE_TOKENS + 1] >= sentence_marker)
+            found = np.flatnonzero(ahead[: shards.MAX_SENTENCE_TOKENS + 1] >= sentence_marker)
         return earliest + int(found[0]) if found.size else len(stored)
 
 

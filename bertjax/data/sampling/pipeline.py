@@ -16,23 +16,24 @@ import collections
 import concurrent.futures
 import dataclasses
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from bertjax.data.corpus import indexes
-from bertjax.data.sampling import masking, masking_graph, packing, shuffling
+from bertjax.data.sampling import masking, masking_graph, order, packing
 from bertjax.data.sampling.examples import Documents
 from bertjax.data.sampling.order import Epochs, Mixture
-from bertjax.data.sampling.packing import Placement, Rows
+from bertjax.data.sampling.packing import Places, Rows
 from bertjax.data.sampling.parts import Parts
-from bertjax.data.sampling.prefetching import Dispenser, in_order
 from bertjax.data.sampling.recipe import PlacedText, RowRecipe
-from bertjax.data.sampling.windows import Counts, Totals, Windows
+from bertjax.data.sampling.windows import Totals, WindowCounts, Windows
 from bertjax.errors import UserError
 from bertjax.system import files, workers
+from bertjax.system.runtime import tensorflow
 from bertjax.text.tokenizer import Tokenizer
 
 _FEWEST_LANE_ROWS = 8
@@ -42,6 +43,8 @@ _TOKENS_AT_ONCE = 1 << 24  # In the lots that are being built, and in those whos
 _FEWEST_FETCHED_AT_ONCE = 16  # Windows.
 _SMALL_SOURCE_TOKENS = 1 << 21  # Such a source stays in memory, since its epochs may be only a few steps long.
 _MASK_KEYS = "mask_keys"  # An array [rows, 1] that a lot has until it is masked.
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +168,7 @@ class Pipeline:
             shapes = recipe.shapes()
         try:
             finish = self._masker(in_graph=parallel)
-            for lot in in_order(build, len(lot_starts), shapes, threads if parallel else 0, threads, finish):
+            for lot in prefetched(build, len(lot_starts), shapes, threads if parallel else 0, threads, finish):
                 for first in range(0, len(lot["input_ids"]), len(rows)):
                     yield {name: array[first : first + len(rows)] for name, array in lot.items()}
         finally:
@@ -218,8 +221,8 @@ class Pipeline:
                 f"The token store's index does not match its text. Delete the folder '{indexes.FOLDER}' in the store, "
                 "and in the workdir if it has one, and run the same command again."
             )
-        shuffled_table = placed.table[shuffling.permutation(len(placed.table), seed)]
-        return PlacedText(tokens, Placement(placed.excerpts, shuffled_table))
+        shuffled_table = placed.table[order.permutation(len(placed.table), seed)]
+        return PlacedText(tokens, Places(placed.excerpts, shuffled_table))
 
     def _unmasked(self, lot: _Lot, rows: np.ndarray, rows_among_lanes: np.ndarray) -> Rows:
         """A lot's rows, with a random key for each one's masks. A recipe without masks gets its finished rows."""
@@ -239,7 +242,7 @@ class Pipeline:
             built = masking.next_tokens(built)
             return {name: built[name] for name in recipe.shapes()}
         row_numbers = np.array(lot.steps)[:, None] * self._batch_size + rows  # Counted through all the batches.
-        keys = shuffling.random_bits(row_numbers.reshape(-1, 1), (*self._seed, "masks"))
+        keys = order.random_bits(row_numbers.reshape(-1, 1), (*self._seed, "masks"))
         return built | {_MASK_KEYS: keys.view(np.int64)}
 
     def _masker(self, in_graph: bool) -> Callable[[dict[str, Any]], dict[str, Any]] | None:
@@ -262,13 +265,85 @@ class Pipeline:
         return finish
 
 
+def prefetched(
+    build: Callable[[int], Rows],
+    count: int,
+    shapes: dict[str, tuple[int, type]],
+    ahead: int,
+    threads: int = 1,
+    finish: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+) -> Iterator[Rows]:
+    """build(0), build(1), ... from tf.data's threads, `ahead` of the reader. With 0 it is a plain loop.
+
+    Either way, an exception from `build` reaches the reader as itself, after the results before it.
+    More threads help only while `build` does not hold the GIL. `finish` is applied to each result: in the graph, where
+    it gets tensors and runs on as many threads; and in the plain loop, where it gets arrays.
+    """
+    if not ahead:
+        built = map(build, range(count))
+        return map(finish, built) if finish else built
+    tf = tensorflow()
+    failures: dict[int, BaseException] = {}
+
+    def build_arrays(index: np.ndarray) -> list[np.ndarray]:
+        try:
+            rows = build(int(index))
+            return [rows[name] for name in shapes]
+        except BaseException as error:  # tf.data would log it, and raise an error of its own in its place.
+            failures[int(index)] = error
+            return [np.zeros((1, width), dtype) for width, dtype in shapes.values()]
+
+    def build_tensors(index: Any) -> dict[str, Any]:
+        tensors = tf.numpy_function(build_arrays, [index], [dtype for _, dtype in shapes.values()])
+        for tensor, (width, _) in zip(tensors, shapes.values(), strict=True):
+            tensor.set_shape([None, width])
+        return dict(zip(shapes, tensors, strict=True))
+
+    def read(results: Iterable[Rows]) -> Iterator[Rows]:
+        for index, rows in enumerate(results):
+            if index in failures:
+                raise failures.pop(index)
+            yield rows
+
+    # AutoGraph would spend a second rewriting Python that needs none of it.
+    as_written = tf.autograph.experimental.do_not_convert
+    dataset = tf.data.Dataset.range(count).map(as_written(build_tensors), num_parallel_calls=threads)
+    if finish:
+        dataset = dataset.map(as_written(finish), num_parallel_calls=threads)
+    options = tf.data.Options()
+    options.threading.max_intra_op_parallelism = 1  # The threads have work of their own, so no op is split among them.
+    return read(dataset.prefetch(ahead).with_options(options).as_numpy_iterator())
+
+
+class Dispenser(Generic[T]):
+    """Hands an iterator's items to threads that ask for them by index, each once and in roughly their order."""
+
+    def __init__(self, items: Iterable[T], ahead: int):
+        """The iterator is kept `ahead` items beyond the last that was asked for."""
+        self._items = iter(items)
+        self._ahead = ahead
+        self._waiting: dict[int, T] = {}
+        self._drawn = 0
+        self._lock = threading.Lock()
+
+    def take(self, index: int) -> T:
+        with self._lock:
+            while self._drawn <= index + self._ahead:
+                item = next(self._items, None)
+                if item is None:
+                    break
+                self._waiting[self._drawn] = item
+                self._drawn += 1
+            return self._waiting.pop(index)
+
+
 def _lane_count(batch_size: int) -> int:
     """As many lanes as share the batch evenly, within the limits."""
     most = min(max(batch_size // _FEWEST_LANE_ROWS, 1), _MOST_LANES)
     return max(count for count in range(1, most + 1) if batch_size % count == 0)
 
 
-def _row_shares(sources: Sequence[Counts], weights: Sequence[float]) -> list[float]:
+def _row_shares(sources: Sequence[WindowCounts], weights: Sequence[float]) -> list[float]:
     """Each source's share of the rows. Where its rows hold less text, the same weight takes more of them."""
     if not any(counts.totals.tokens for counts in sources):
         raise UserError("The corpus is too small: no text is left for training after the hold-out.")
@@ -287,7 +362,7 @@ def _row_shares(sources: Sequence[Counts], weights: Sequence[float]) -> list[flo
     return [amount / sum(amounts) for amount in amounts]
 
 
-def _average_row(sources: Sequence[Counts], row_shares: Sequence[float], length: int) -> Yield:
+def _average_row(sources: Sequence[WindowCounts], row_shares: Sequence[float], length: int) -> Yield:
     sums = np.zeros(len(Totals._fields))
     for counts, share in zip(sources, row_shares, strict=True):
         if share:

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from bertjax.data.corpus.sources import File, Source
-from bertjax.data.sampling import prefetching
+from bertjax.data.sampling import pipeline
+from bertjax.data.sampling.order import shuffled
 from bertjax.data.sampling.packing import Rows
 from bertjax.data.sampling.recipe import RowRecipe
-from bertjax.data.sampling.shuffling import shuffled
 from bertjax.errors import UserError
 from bertjax.system import bucket, files, hosts
-from bertjax.system.framework import tensorflow
+from bertjax.system.runtime import tensorflow
 
 _BY_TOKEN = ("input_ids", "input_mask", "segment_ids")
 _BY_PREDICTION = ("masked_lm_positions", "masked_lm_ids", "masked_lm_weights")
@@ -88,7 +88,7 @@ class Records:
             batch = self._as_rows(self._parse(list(self._read(numbers))))
             return {name: batch[name].astype(kind) for name, (_, kind) in shapes.items()}
 
-        return prefetching.in_order(build, stop - start, shapes, ahead=16, threads=16)
+        return pipeline.prefetched(build, stop - start, shapes, ahead=16, threads=16)
 
     def _record_at(self, position: int, seed: int | None) -> int:
         epoch, number = divmod(position, len(self))

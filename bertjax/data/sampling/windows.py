@@ -25,18 +25,16 @@ from bertjax.data.sampling.examples import Documents
 from bertjax.data.sampling.parts import Parts
 from bertjax.data.sampling.recipe import PlacedText, RowRecipe, place_all
 from bertjax.system import files
-from bertjax.text.tokenizer import Template
+from bertjax.text.examples import Template
 
 # Goes up with any change, in this file or those that it calls, that gives a window other rows.
 _COUNTS_VERSION = 1
-
 _FEWEST_WINDOW_SECTIONS = 8
 _FEWEST_WINDOW_ROWS = 64  # Its last row is half empty on average.
 _SMALLEST_WINDOW_TOKENS = 1 << 17
 _LARGEST_WINDOW_TOKENS = 1 << 20
 _ALL_SOURCES_TOKENS = 1 << 21  # A lane holds a window of each source, so with many sources the windows shrink.
 _WANTED_SECTIONS = 256  # Sections grow, for larger requests, only once a source has this many.
-
 _FEWEST_DRAWINGS = 10  # The original's default `dupe_factor`.
 _MOST_DRAWINGS = 40  # The paper's number of epochs.
 _DRAWN_TOKENS = 1 << 30  # A source gets more than the fewest drawings while it takes only seconds to count them.
@@ -54,7 +52,7 @@ class Totals(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Counts:
+class WindowCounts:
     rows: np.ndarray  # [windows, drawings]
     totals: Totals  # Of all those rows.
 
@@ -97,7 +95,7 @@ class Windows:
         """The rows of one drawing of a window, whose text is `text`."""
         return place_all(self._recipe, text, self._template, (window, drawing), truncation_seed)
 
-    def counts(self, index_folders: Sequence[files.Path]) -> Counts:
+    def counts(self, index_folders: Sequence[files.Path]) -> WindowCounts:
         """From the index, which is made if it is missing. Every host must call this."""
         recipe, template = self._recipe, self._template
         identity = [
@@ -106,7 +104,7 @@ class Windows:
             [recipe.length, recipe.per_row, recipe.examples, float(recipe.short_seq_prob)],
             [len(template.before), len(template.between), len(template.after)],
         ]
-        index = indexes.Index(
+        index = indexes.StoreIndex(
             kind=f"rows-v{_COUNTS_VERSION}",
             identity=identity,
             activity=f"Counting the rows of {self._parts.sources[self._source].name} at length {recipe.length}",
@@ -115,7 +113,7 @@ class Windows:
             is_remote=self._parts.is_remote,
         )
         rows, totals = np.hsplit(index.open(index_folders).reshape(self.count, -1).astype(np.int64), [self._drawings])
-        return Counts(rows, Totals(*totals.sum(axis=0).tolist()))
+        return WindowCounts(rows, Totals(*totals.sum(axis=0).tolist()))
 
     def _count(self, window: int) -> list[int]:
         """The rows of each drawing, and then the `Totals` of them all."""

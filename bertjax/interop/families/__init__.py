@@ -4,17 +4,15 @@ from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle
 from bertjax.interop.config_fields import Fields
 from bertjax.interop.families.albert import Albert
-from bertjax.interop.families.base import Family
+from bertjax.interop.families.base import Family, Native
 from bertjax.interop.families.bert import Bert
 from bertjax.interop.families.deberta import Deberta
 from bertjax.interop.families.distilbert import DistilBert
 from bertjax.interop.families.electra import Electra
 from bertjax.interop.families.modernbert import ModernBert
 from bertjax.interop.families.mpnet import MPNet
-from bertjax.interop.families.native import Native
-from bertjax.interop.families.roberta import Roberta
+from bertjax.interop.families.roberta import Roberta, XLMRoberta
 from bertjax.interop.families.transformers_family import TransformersFamily
-from bertjax.interop.families.xlm_roberta import XLMRoberta
 from bertjax.model.config import ModelConfig
 
 # By `model_type`. A new model takes the first that can express it, so the order matters.

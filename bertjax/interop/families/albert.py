@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bertjax.interop import config_fields
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import BERT_FIELDS, Fields, Settings
+from bertjax.interop.config_fields import BERT_FIELDS, Fields, ModelFields
 from bertjax.interop.families.transformers_family import (
     WITHOUT_EFFECT,
     TransformersFamily,
@@ -55,7 +55,7 @@ class Albert(TransformersFamily):
         "predictions.decoder.bias": "predictions.bias",
     }
 
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         require(fields, source, num_hidden_groups=1, inner_group_num=1, position_embedding_type="absolute")
         settings = _DEFAULTS | config_fields.settings_in(fields, _SAME_NAMES)
         return settings | {"hidden_act": read_activation(fields, source, default="gelu_new")}

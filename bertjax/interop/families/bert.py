@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bertjax.interop import config_fields
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import BERT_FIELDS, Fields, Settings
+from bertjax.interop.config_fields import BERT_FIELDS, Fields, ModelFields
 from bertjax.interop.families.transformers_family import (
     WITHOUT_EFFECT,
     TransformersFamily,
@@ -32,7 +32,7 @@ class Bert(TransformersFamily):
         "cls.predictions.decoder.bias": "cls.predictions.bias",
     }
 
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         require(fields, source, position_embedding_type="absolute", add_cross_attention=False)
         settings = config_fields.settings_in(fields, BERT_FIELDS)
         settings["hidden_act"] = read_activation(fields, source)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bertjax.errors import UserError
 from bertjax.interop import config_fields
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import BERT_FIELDS, Fields, Settings
+from bertjax.interop.config_fields import BERT_FIELDS, Fields, ModelFields
 from bertjax.interop.families.transformers_family import (
     WITHOUT_EFFECT,
     TransformersFamily,
@@ -13,8 +13,7 @@ from bertjax.interop.families.transformers_family import (
     require,
     their_activation,
 )
-from bertjax.interop.names import BERT_LAYER, Tensor, torch_embeddings, torch_layers, torch_module
-from bertjax.interop.shapes import RELATIVE_TABLE
+from bertjax.interop.names import BERT_LAYER, RELATIVE_TABLE, Tensor, torch_embeddings, torch_layers, torch_module
 from bertjax.model.config import ModelConfig
 
 # transformers' defaults, where they are not BERT's.
@@ -55,7 +54,7 @@ class Deberta(TransformersFamily):
         "cls.predictions.decoder.bias": "cls.predictions.bias",
     }
 
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         settings = _DEFAULTS | config_fields.settings_in(fields, BERT_FIELDS)
         hidden, heads = settings["hidden_size"], settings["num_attention_heads"]
         require(fields, source, conv_kernel_size=0, embedding_size=hidden, pooler_hidden_size=hidden)
@@ -108,7 +107,7 @@ class Deberta(TransformersFamily):
         return super().standard_name(name)
 
 
-def _read_attention(fields: Fields, source: object) -> Settings:
+def _read_attention(fields: Fields, source: object) -> ModelFields:
     terms = fields.get("pos_att_type") or []
     if isinstance(terms, str):
         terms = [term.strip() for term in terms.lower().split("|")]

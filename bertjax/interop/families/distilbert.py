@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import Fields, Settings
+from bertjax.interop.config_fields import Fields, ModelFields
 from bertjax.interop.families.transformers_family import (
     WITHOUT_EFFECT,
     TransformersFamily,
@@ -50,7 +50,7 @@ class DistilBert(TransformersFamily):
     bare_starts = ("embeddings.", "transformer.")
     tied = {"vocab_projector.weight": "distilbert.embeddings.word_embeddings.weight"}
 
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         # `sinusoidal_pos_embds` says only how the position table began. The stored one is what runs.
         return {
             "num_hidden_layers": 6,

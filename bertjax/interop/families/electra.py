@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from bertjax.interop import config_fields, shapes, task_classes
+from bertjax.interop import config_fields, names, task_classes
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import BERT_FIELDS, Fields, Settings
+from bertjax.interop.config_fields import BERT_FIELDS, Fields, ModelFields
 from bertjax.interop.families.transformers_family import WITHOUT_EFFECT, TransformersFamily, require, require_exact_gelu
-from bertjax.interop.names import Tensor, torch_embeddings, torch_layers, torch_module
-from bertjax.interop.shapes import Shapes
+from bertjax.interop.names import Shapes, Tensor, torch_embeddings, torch_layers, torch_module
 from bertjax.model.config import ModelConfig
 
 _SAME_NAMES = (*(name for name in BERT_FIELDS if name != "hidden_act"), "embedding_size")
@@ -34,7 +33,7 @@ class Electra(TransformersFamily):
             changes.append("model.embedding_size=0")
         return changes
 
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         require(fields, source, position_embedding_type="absolute", add_cross_attention=False)
         require_exact_gelu(fields, source)
         if task_classes.read_kind(fields) == "choice":  # No other class reads these.
@@ -64,8 +63,8 @@ class Electra(TransformersFamily):
     def shapes(self, config: ModelConfig, task: SavedTask | None) -> Shapes:
         return {
             **super().shapes(config, task),
-            **shapes.dense("discriminator/dense", config.hidden_size, config.hidden_size),
-            **shapes.dense("discriminator/prediction", config.hidden_size, 1),
+            **names.dense_shapes("discriminator/dense", config.hidden_size, config.hidden_size),
+            **names.dense_shapes("discriminator/prediction", config.hidden_size, 1),
         }
 
     def tensors(self, config: ModelConfig, task: SavedTask | None) -> Iterator[Tensor]:

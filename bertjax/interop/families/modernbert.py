@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bertjax.interop import config_fields, task_classes
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import SIZES, Fields, Settings
+from bertjax.interop.config_fields import SIZES, Fields, ModelFields
 from bertjax.interop.families.transformers_family import (
     TransformersFamily,
     read_activation,
@@ -12,10 +12,9 @@ from bertjax.interop.families.transformers_family import (
     their_activation,
     write_first_and_last_ids,
 )
-from bertjax.interop.names import Tensor, torch_module
-from bertjax.interop.shapes import LAYERS, WORD_TABLE
+from bertjax.interop.names import LAYERS, WORD_TABLE, Tensor, torch_module
 from bertjax.model.config import ModelConfig
-from bertjax.text.tokenizer import Template
+from bertjax.text.examples import Template
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 # transformers' defaults, where they are not BERT's.
@@ -58,7 +57,7 @@ class ModernBert(TransformersFamily):
     bare_starts = ("embeddings.", "layers.", "final_norm.")
     tied = {"decoder.weight": "model.embeddings.tok_embeddings.weight"}
 
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         activation = read_activation(fields, source, "hidden_activation")
         if read_activation(fields, source, "classifier_activation") != activation:
             in_head = {"classifier_activation": fields.get("classifier_activation", "gelu")}
@@ -124,7 +123,7 @@ class ModernBert(TransformersFamily):
         yield from torch_module("classifier", task_classes.output_part(task) or "classifier")
 
 
-def _read_local_layers(fields: Fields, layers: int, source: object) -> Settings:
+def _read_local_layers(fields: Fields, layers: int, source: object) -> ModelFields:
     global_every = fields.get("global_attn_every_n_layers", 3)
     if layer_types := fields.get("layer_types"):  # transformers 5 lists every layer.
         global_every = [*layer_types, _GLOBAL].index(_GLOBAL, 1)  # The place of the second global layer.
@@ -138,7 +137,7 @@ def _read_local_layers(fields: Fields, layers: int, source: object) -> Settings:
     return {}
 
 
-def _read_rotary_bases(fields: Fields, source: object) -> Settings:
+def _read_rotary_bases(fields: Fields, source: object) -> ModelFields:
     bases = {_GLOBAL: fields.get("global_rope_theta", 160000.0)}
     bases[_LOCAL] = fields.get("local_rope_theta", 10000.0) or bases[_GLOBAL]
     for layer_type, rope in (fields.get("rope_parameters") or {}).items():  # As transformers 5 writes them.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bertjax.interop import config_fields
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import SIZES, Fields, Settings
+from bertjax.interop.config_fields import SIZES, Fields, ModelFields
 from bertjax.interop.families import roberta
 from bertjax.interop.families.transformers_family import (
     WITHOUT_EFFECT,
@@ -13,8 +13,7 @@ from bertjax.interop.families.transformers_family import (
     require_exact_gelu,
     write_first_and_last_ids,
 )
-from bertjax.interop.names import BERT_LAYER, Tensor, torch_embeddings, torch_layers
-from bertjax.interop.shapes import RELATIVE_TABLE
+from bertjax.interop.names import BERT_LAYER, RELATIVE_TABLE, Tensor, torch_embeddings, torch_layers
 from bertjax.model.config import ModelConfig
 
 _SAME_NAMES = (*SIZES, "hidden_dropout_prob", "attention_probs_dropout_prob", "layer_norm_eps")
@@ -52,7 +51,7 @@ class MPNet(TransformersFamily):
         "lm_head.decoder.bias": "lm_head.bias",
     }
 
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         require(fields, source, relative_attention_num_buckets=_BUCKETS)
         require_exact_gelu(fields, source)
         return {

@@ -1,11 +1,11 @@
-"""transformers' RoBERTa: BERT's network, with positions that start after the padding id, and other heads."""
+"""transformers' RoBERTa and XLM-R: BERT's network, with positions that start after the padding id, and other heads."""
 
 from collections.abc import Iterator
 
 from bertjax.errors import UserError
 from bertjax.interop import config_fields, task_classes
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import BERT_FIELDS, Fields, Settings
+from bertjax.interop.config_fields import BERT_FIELDS, Fields, ModelFields
 from bertjax.interop.families.transformers_family import (
     WITHOUT_EFFECT,
     TransformersFamily,
@@ -36,7 +36,7 @@ class Roberta(TransformersFamily):
         "lm_head.decoder.bias": "lm_head.bias",
     }
 
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         require(fields, source, position_embedding_type="absolute", add_cross_attention=False)
         require_exact_gelu(fields, source)
         pad_id = fields.get("pad_token_id", 1)
@@ -76,7 +76,7 @@ class Roberta(TransformersFamily):
 # MPNet has the same positions and heads.
 
 
-def read_positions(fields: Fields, source: object, offset: int) -> Settings:
+def read_positions(fields: Fields, source: object, offset: int) -> ModelFields:
     """transformers' `max_position_embeddings` counts the table's rows, and ours the tokens that it has room for."""
     rows = fields.get("max_position_embeddings", 512)
     if not isinstance(rows, int) or rows <= offset:
@@ -105,3 +105,11 @@ def heads(pooler: str, task: SavedTask | None) -> Iterator[Tensor]:
 def is_unused_pooler(name: str, fields: Fields) -> bool:
     """Older releases of transformers saved one with every sequence classifier."""
     return "pooler.dense." in name and task_classes.read_kind(fields) == "classification"
+
+
+class XLMRoberta(Roberta):
+    model_type = "xlm-roberta"
+    title = "XLM-R"
+    class_stem = "XLMRoberta"
+
+    default_vocab_size = 30522

@@ -6,14 +6,14 @@ import logging
 from typing import Any
 
 from bertjax.errors import UserError
-from bertjax.interop import config_fields, shapes, task_classes
+from bertjax.interop import config_fields, names, task_classes
 from bertjax.interop.bundle import Bundle, SavedTask
-from bertjax.interop.config_fields import Fields, Settings
+from bertjax.interop.config_fields import Fields, ModelFields
 from bertjax.interop.families.base import Family
-from bertjax.interop.shapes import Shapes
+from bertjax.interop.names import Shapes
 from bertjax.interop.task_classes import TASK_CLASSES
 from bertjax.model.config import ACTIVATIONS, ModelConfig
-from bertjax.text.tokenizer import Template
+from bertjax.text.examples import Template
 
 # Our "gelu" is the tanh form, and transformers' is the exact one. A name that is not listed is the same in both.
 _THEIR_ACTIVATIONS = {"gelu": "gelu_pytorch_tanh", "gelu_erf": "gelu"}
@@ -48,7 +48,7 @@ class TransformersFamily(Family):
 
     # The encoders that it can express. A field of `ModelConfig` that is in neither of these must have its default, so
     # a field that is added for one family needs no edit to the others.
-    fixed: Settings  # These must have the given values.
+    fixed: ModelFields  # These must have the given values.
     free: tuple[str, ...]  # These may have any.
     above_zero: tuple[str, ...] = ()  # Those of `free` that may not be 0.
 
@@ -61,7 +61,7 @@ class TransformersFamily(Family):
     # What each family says for itself.
 
     @abc.abstractmethod
-    def read_settings(self, fields: Fields, source: object) -> Settings:
+    def read_settings(self, fields: Fields, source: object) -> ModelFields:
         """What config.json says about the encoder, beyond `fixed`. Refuses what bertjax cannot follow."""
 
     @abc.abstractmethod
@@ -81,7 +81,7 @@ class TransformersFamily(Family):
         return "ForMaskedLM" if "masked_lm" in bundle.params else "Model"
 
     def shapes(self, config: ModelConfig, task: SavedTask | None) -> Shapes:
-        return shapes.standard(config, task_classes.classifier_outputs(task))
+        return names.standard_shapes(config, task_classes.classifier_outputs(task))
 
     # Which models it can express.
 

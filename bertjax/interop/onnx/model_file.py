@@ -87,7 +87,7 @@ class Session:
     def __call__(self, arrays: Arrays, outputs: Sequence[str] = ()) -> Arrays:
         """Returns the named `outputs`, or else all."""
         names = list(outputs or self.ranks)
-        feed = {declared.name: arrays[declared.name] for declared in self._session.get_inputs()}
+        feed = {declared.name: arrays[declared.name].astype(np.int64) for declared in self._session.get_inputs()}
         return dict(zip(names, self._session.run(names, feed), strict=True))
 
 

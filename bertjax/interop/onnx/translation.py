@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-from bertjax.interop.onnx import fusion
-from bertjax.interop.onnx.graph import CONSTANT, RESULT, Body, Graph, Node, Shape, is_static
+from bertjax.interop.onnx.graph import CONSTANT, RESULT, Body, Graph, Node, Shape, fused, is_static
 
 Equation = Any  # Of a jaxpr: a primitive with its `params`, `invars` and `outvars`.
 
@@ -87,7 +86,7 @@ def _apply(graph: Graph, equation: Equation, inputs: list[Node]) -> list[Node]:
     if _is_known(equation, inputs):
         return _computed(graph, equation, _expanded(graph, inputs, equation.invars))
     if node := _elementwise(graph, equation, inputs):
-        return [fusion.fused(graph, node)]
+        return [fused(graph, node)]
     if name not in _RULES:
         raise NotImplementedError(f"JAX's {name}")
     results = _RULES[name](graph, equation, *_expanded(graph, inputs, equation.invars))

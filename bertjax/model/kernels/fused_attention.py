@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec
 
 from bertjax.model import axes
 from bertjax.model.pattern import Pattern
-from bertjax.model.remat import costly
+from bertjax.model.products import stored_for_backward
 
 
 def attend(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> Any:
@@ -71,8 +71,8 @@ def _forward(kernel: ModuleType, scale: float, *inputs: Any) -> tuple[Any, Any]:
     """Besides its inputs and output, the backward pass needs only `log_totals`."""
     output, log_totals, highest = launch(kernel.forward, *inputs, scale=scale)
     # Stored with its heads side by side, which is how the kernel writes it and the next product reads it.
-    output = costly(output.reshape(*output.shape[:2], -1)).reshape(output.shape)
-    return (output, highest), (*inputs, output, costly(log_totals))
+    output = stored_for_backward(output.reshape(*output.shape[:2], -1)).reshape(output.shape)
+    return (output, highest), (*inputs, output, stored_for_backward(log_totals))
 
 
 def _backward(kernel: ModuleType, scale: float, saved: Any, grads: Any) -> Any:

@@ -17,7 +17,7 @@ from jax.experimental.pallas import triton
 
 from bertjax.model import axes, dropout
 from bertjax.model.kernels.fused_attention import launch
-from bertjax.model.remat import costly
+from bertjax.model.products import stored_for_backward
 
 _TOKENS_AT_ONCE = 2
 _TOKENS_PER_SUM = 32  # The backward kernel adds up this many tokens' parameter gradients, and XLA adds the rest.
@@ -32,7 +32,7 @@ def of_sum(residual: Any, update: Any, codes: Any, scale: Any, bias: Any, rate: 
 
 def _of_sum_forward(residual: Any, update: Any, codes: Any, scale: Any, bias: Any, rate: float, epsilon: float) -> Any:
     forward = functools.partial(launch, _forward, rate=rate, epsilon=epsilon)
-    normed, unit, gain = map(costly, _by_rows(forward, (residual, update, codes), (scale, bias)))
+    normed, unit, gain = map(stored_for_backward, _by_rows(forward, (residual, update, codes), (scale, bias)))
     return normed, (unit, gain, codes, scale)
 
 

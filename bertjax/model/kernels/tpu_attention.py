@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from bertjax.model.kernels import tpu_parts
-from bertjax.model.kernels.tpu_parts import LANES, Layout, dot, drop, only, scaled, slabs, transpose
+from bertjax.model.kernels.tpu_parts import LANES, SlabLayout, dot, drop, only, scaled, slabs, transpose
 from bertjax.model.pattern import MASKED_SCORE, Pattern
 
 _MAX_LENGTH = 1024
@@ -128,15 +128,15 @@ def _call(
     groups = range(heads_per_slab, max(heads_that_fit, heads_per_slab) + 1, heads_per_slab)
     group = max(count for count in groups if heads % count == 0)
 
-    def layout(array: Any) -> Layout:
+    def layout(array: Any) -> SlabLayout:
         length = array.shape[1 if array.ndim == 4 else -1]
         if array.ndim == 4:  # [rows, length, heads, size]
             spec = pl.BlockSpec((None, length, group * size), lambda row, part: (row, 0, part))
-            return Layout((rows, length, heads * size), spec)
+            return SlabLayout((rows, length, heads * size), spec)
         if array.ndim == 3:  # [rows, heads, length]
             spec = pl.BlockSpec((None, None, group, length), lambda row, part: (row, part, 0, 0))
-            return Layout((rows, heads // group, group, length), spec)
-        return Layout((rows, 1, length), pl.BlockSpec((None, 1, length), lambda row, part: (row, 0, 0)))
+            return SlabLayout((rows, heads // group, group, length), spec)
+        return SlabLayout((rows, 1, length), pl.BlockSpec((None, 1, length), lambda row, part: (row, 0, 0)))
 
     scores = rows * heads * queries * keys
     moved = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves((pattern, inputs, outputs)))

@@ -20,7 +20,7 @@ from bertjax.model.pattern import Pattern
 LANES = 128
 
 
-class Layout(NamedTuple):
+class SlabLayout(NamedTuple):
     shape: tuple[int, ...]  # That an array is passed to the kernel in.
     block: pl.BlockSpec  # The part of it that one grid step sees.
 

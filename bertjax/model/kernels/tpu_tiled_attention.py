@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from bertjax.model.kernels import tpu_parts
-from bertjax.model.kernels.tpu_parts import Layout, dot, drop, only, scaled, transpose
+from bertjax.model.kernels.tpu_parts import SlabLayout, dot, drop, only, scaled, transpose
 from bertjax.model.pattern import MASKED_SCORE, Pattern
 
 TILE = 512  # Queries or keys. The scores of two tiles then take 1 MiB of the 16 that every generation has on chip.
@@ -211,7 +211,7 @@ def _call(
     # `sweeps` counts on no query seeing padding.
     pattern = pattern.replace(key_examples=jnp.where(pattern.key_examples > 0, pattern.key_examples, -1))
 
-    def layout(array: Any, is_held: bool) -> Layout:
+    def layout(array: Any, is_held: bool) -> SlabLayout:
         def tile(row: Any, held: Any, swept: Any, first: Any, last: Any) -> Any:
             """A step that is not needed asks for the tile that is on chip already."""
             at = row * held_count + held
@@ -220,12 +220,12 @@ def _call(
         length = array.shape[1 if array.ndim == 4 else -1]
         if array.ndim == 4:  # [rows, length, heads, size]
             spec = pl.BlockSpec((None, TILE, group * size), lambda row, slab, *rest: (row, tile(row, *rest), slab))
-            return Layout((rows, length, heads * size), spec)
+            return SlabLayout((rows, length, heads * size), spec)
         if array.ndim == 3:  # [rows, heads, length]
             spec = pl.BlockSpec((None, None, group, TILE), lambda row, slab, *rest: (row, slab, 0, tile(row, *rest)))
-            return Layout((rows, heads // group, group, length), spec)
+            return SlabLayout((rows, heads // group, group, length), spec)
         spec = pl.BlockSpec((None, 1, TILE), lambda row, slab, *rest: (row, 0, tile(row, *rest)))
-        return Layout((rows, 1, length), spec)
+        return SlabLayout((rows, 1, length), spec)
 
     def run_step(first: Any, last: Any, pattern: Pattern, query_refs: Any, key_refs: Any, *refs: Any) -> None:
         output_refs, sum_refs = refs[: len(outputs)], refs[len(outputs) :]

@@ -6,7 +6,7 @@ A stage is one of the entries of tokenizer.json that text passes through, such a
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from bertjax.text.subword.spelling import METASPACE
+from bertjax.text.subword.tokenizer import METASPACE
 from bertjax.text.tokenizer import BERT_TOKENS, ROBERTA_TOKENS, SpecialTokens
 from bertjax.text.tokenizer_file import Json
 

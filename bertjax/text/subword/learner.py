@@ -13,14 +13,14 @@ import tokenizers
 
 from bertjax.errors import UserError
 from bertjax.text import tokenizer_file
-from bertjax.text.added_tokens import AddedToken
-from bertjax.text.subword import classes, spelling
+from bertjax.text.examples import Template
+from bertjax.text.subword import classes, tokenizer
 from bertjax.text.subword.tokenizer import Bpe, Unigram
-from bertjax.text.tokenizer import BERT_TOKENS, Template
+from bertjax.text.tokenizer import BERT_TOKENS, AddedToken
 from bertjax.text.tokenizer_file import Json
 from bertjax.text.tokenizer_kind import Casing
 
-MIN_BPE_PIECES = len(BERT_TOKENS) + len(spelling.BYTE_OF_CHARACTER)
+MIN_BPE_PIECES = len(BERT_TOKENS) + len(tokenizer.BYTE_OF_CHARACTER)
 MIN_UNIGRAM_PIECES = 16
 
 # GPT-2's pattern, but for the marks (\p{M}). It cuts a Hindi word at every vowel sign, and this keeps them in.
@@ -29,7 +29,7 @@ _LONGEST_WORD = 256  # Characters. Both trainers are slow on longer ones, which 
 _TOO_LONG = re.compile(rf"\S{{{_LONGEST_WORD}}}")
 _RARE = 1e-6  # A character with less than this share of the text gets no Unigram piece.
 _WORD_END = "\ue000"  # A private-use character, which SentencePiece joins to no letter.
-_SENTENCEPIECE_MARKS = {spelling.METASPACE, "▅", "\0", _WORD_END}  # Which its trainer does not take as text.
+_SENTENCEPIECE_MARKS = {tokenizer.METASPACE, "▅", "\0", _WORD_END}  # Which its trainer does not take as text.
 _NO_WORDS = "The corpus has no words to learn a vocabulary from."
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def learn_bpe(texts: Iterable[str], size: int, casing: Casing) -> Bpe:
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size,
         special_tokens=list(BERT_TOKENS),
-        initial_alphabet=list(spelling.BYTE_OF_CHARACTER),
+        initial_alphabet=list(tokenizer.BYTE_OF_CHARACTER),
         show_progress=False,
     )
     # The store encodes all but a document's first sentence after a space.

@@ -1,29 +1,87 @@
-"""A BPE or Unigram tokenizer in a folder. Whatever it was read from, it is written as a whole tokenizer.json."""
+"""Reads and writes BPE and Unigram tokenizers. Whatever one was read from, it is written as a whole tokenizer.json.
 
+The older formats, SentencePiece models and vocab.json with merges.txt, are converted to that.
+"""
+
+import base64
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping
-from typing import TypeVar
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
+from bertjax.errors import UserError
 from bertjax.system import files
 from bertjax.text import folder as folders
 from bertjax.text import tokenizer_file
-from bertjax.text.added_tokens import AddedToken
-from bertjax.text.folder import Folder, shown
-from bertjax.text.subword import classes, imports
+from bertjax.text.examples import Template
+from bertjax.text.folder import ADDED, SETTINGS, SPECIAL, Folder, reading, shown
+from bertjax.text.subword import classes, learner
 from bertjax.text.subword.classes import TokenizerClass
-from bertjax.text.subword.tokenizer import Subword
-from bertjax.text.tokenizer import BERT_TOKENS, ROBERTA_TOKENS, SpecialTokens, Template
+from bertjax.text.subword.tokenizer import Bpe, Subword, Unigram
+from bertjax.text.tokenizer import BERT_TOKENS, ROBERTA_TOKENS, AddedToken, SpecialTokens
 from bertjax.text.tokenizer_file import Json, Unusable
-from bertjax.text.tokenizer_kind import Casing
+from bertjax.text.tokenizer_kind import Casing, TokenizerKind
 
 T = TypeVar("T", bound=Subword)
-
-_STANDARD_NAMES = (tokenizer_file.NAME, imports.BPE_VOCAB, *imports.SENTENCEPIECE_NAMES)
+BPE_VOCAB, MERGES = "vocab.json", "merges.txt"
+SENTENCEPIECE_NAMES = ("sentencepiece.bpe.model", "spiece.model", "spm.model")  # XLM-R's is Unigram, despite its name.
+_STANDARD_NAMES = (tokenizer_file.NAME, BPE_VOCAB, *SENTENCEPIECE_NAMES)
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+SENTENCEPIECE_ENDINGS = (".model", ".spm")
+_SENTENCEPIECE_RESERVED = 3  # <unk>, <s> and </s>, which XLM-R replaces with four of its own.
+# ALBERT's own code splits a comma from the digit before it. Its released tokenizer.json does so with this penalty.
+_DIGIT_AND_COMMA, _PENALTY = re.compile(r"\d,$"), 100
 
 log = logging.getLogger(__name__)
+
+
+class _SubwordKind(TokenizerKind[T]):
+    vocabulary_files = (tokenizer_file.NAME,)
+    settings_files = (SETTINGS,)
+    optional_files: tuple[str, ...] = (ADDED, SPECIAL)
+    learns_lowercase = False
+
+    def recognizes(self, file: files.Path) -> bool:
+        is_json = files.suffix(file) == ".json" and file.exists()
+        return is_json and tokenizer_file.algorithm_of_file(file) == self.tokenizer_class.algorithm
+
+    def read(self, file: files.Path, casing: Casing) -> T:
+        with reading(file):
+            return read(self.tokenizer_class, file, casing)
+
+    def write(self, tokenizer: T, folder: files.Path, max_length: int | None, token_types: bool) -> None:
+        write(tokenizer, folder, max_length, token_types)
+
+
+class BpeKind(_SubwordKind[Bpe]):
+    tokenizer_class = Bpe
+    optional_files = (ADDED, SPECIAL, MERGES)
+    imported_files = (BPE_VOCAB,)
+    min_pieces = learner.MIN_BPE_PIECES
+
+    def recognizes(self, file: files.Path) -> bool:
+        if file.name == BPE_VOCAB:
+            return (file.parent / MERGES).exists()
+        return super().recognizes(file)
+
+    def learn(self, texts: Iterable[str], size: int, casing: Casing) -> Bpe:
+        self.check_size(size)
+        return learner.learn_bpe(texts, size, casing)
+
+
+class UnigramKind(_SubwordKind[Unigram]):
+    tokenizer_class = Unigram
+    imported_files = SENTENCEPIECE_NAMES
+    min_pieces = learner.MIN_UNIGRAM_PIECES
+
+    def recognizes(self, file: files.Path) -> bool:
+        return files.suffix(file) in SENTENCEPIECE_ENDINGS or super().recognizes(file)
+
+    def learn(self, texts: Iterable[str], size: int, casing: Casing) -> Unigram:
+        self.check_size(size)
+        return learner.learn_unigram(texts, size, casing)
 
 
 def read(subclass: type[T], file: files.Path, casing: Casing) -> T:
@@ -72,6 +130,51 @@ def write(tokenizer: Subword, folder: files.Path, max_length: int | None, token_
     files.write_text(folder / tokenizer_file.NAME, json.dumps(tokenizer.content, ensure_ascii=False) + "\n")
 
 
+def read_bpe(file: files.Path, folder: Folder) -> Json:
+    vocab = files.read_json(file)
+    if not isinstance(vocab, dict) or not all(isinstance(piece_id, int) for piece_id in vocab.values()):
+        raise UserError(f"{shown(file)} is not a JSON object that gives each piece its id.")
+    merges_file = file.parent / MERGES
+    merges = []
+    for number, line in files.read_lines(merges_file):
+        pair = line.split()
+        if not pair or (number == 1 and line.startswith("#version")):
+            continue
+        if len(pair) != 2 or not all(piece in vocab for piece in (*pair, "".join(pair))):
+            raise UserError(f"{shown(merges_file)}, line {number}, is not a merge of two pieces of {BPE_VOCAB}.")
+        merges.append(pair)
+    if not merges:
+        raise UserError(f"{shown(merges_file)} has no merges.")
+    return {"model": {"type": "BPE", "vocab": vocab, "merges": merges}, **classes.ROBERTA.stages(folder.settings, [])}
+
+
+def read_sentencepiece(file: files.Path, folder: Folder, known: TokenizerClass | None) -> Json:
+    """Without a class, the pieces keep their ids and text is treated as SentencePiece treats it."""
+    proto = _parse(file)
+    _check_options(proto)
+    vocab = [[piece.piece, piece.score] for piece in proto.pieces]
+    unk_id = proto.trainer_spec.unk_id
+    if known is classes.XLM_ROBERTA:
+        special = folder.special_tokens(known.special)
+        reserved = [special.cls, special.pad, special.sep, special.unk]
+        vocab = [*([token, 0.0] for token in reserved), *vocab[_SENTENCEPIECE_RESERVED:], [special.mask, 0.0]]
+        unk_id = reserved.index(special.unk)
+    if known is classes.ALBERT:
+        vocab = [[piece, score - _PENALTY if _DIGIT_AND_COMMA.search(piece) else score] for piece, score in vocab]
+
+    controls = {piece.piece for piece in proto.pieces if piece.type == piece.CONTROL}
+    added = [AddedToken(piece_id, piece) for piece_id, (piece, _) in enumerate(vocab) if piece in controls]
+    own_steps = []
+    if rules := proto.normalizer_spec.precompiled_charsmap:
+        own_steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(rules).decode()})
+    stages = known.stages if known else classes.sentencepiece_stages
+    return {
+        "model": {"type": "Unigram", "unk_id": unk_id, "vocab": vocab},
+        "added_tokens": [token.to_json() for token in added],
+        **stages(folder.settings, own_steps),
+    }
+
+
 def _class_settings(tokenizer: Subword) -> Json:
     """A named class of transformers builds its own stages, so one is named only if they would be the same.
 
@@ -103,9 +206,9 @@ def _read_content(file: files.Path, folder: Folder, known: TokenizerClass | None
         return folder.full | _overruled_stages(folder, known)
     if known is None and folder.has_model:
         raise Unusable(f"neither a {tokenizer_file.NAME} nor a tokenizer_class that says how to use it")
-    if file.name == imports.BPE_VOCAB:
-        return imports.read_bpe(file, folder)
-    return imports.read_sentencepiece(file, folder, known)
+    if file.name == BPE_VOCAB:
+        return read_bpe(file, folder)
+    return read_sentencepiece(file, folder, known)
 
 
 def _overruled_stages(folder: Folder, known: TokenizerClass | None) -> Json:
@@ -166,3 +269,35 @@ def _post_processor(
     lay_out = Template.as_in_roberta if is_robertas else Template.as_in_bert
     pieces = {ids[token]: token for token in special}
     return tokenizer_file.write_template(lay_out(ids[special.cls], ids[special.sep]), pieces)
+
+
+def _parse(file: files.Path) -> Any:
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
+
+    proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    problem = f"{shown(file)} is not a SentencePiece model, or not a whole one."
+    with files.open_bytes(file) as stream:
+        try:
+            proto.ParseFromString(stream.read())
+        except DecodeError as error:
+            raise UserError(problem) from error
+    if not proto.pieces or not proto.HasField("normalizer_spec"):  # Which comes last.
+        raise UserError(problem)
+    return proto
+
+
+def _check_options(proto: Any) -> None:
+    trainer = proto.trainer_spec
+    if trainer.model_type != trainer.UNIGRAM:
+        raise Unusable(f"the SentencePiece option model_type={trainer.ModelType.Name(trainer.model_type).lower()}")
+    refused = {
+        "byte_fallback=true": trainer.byte_fallback,
+        "treat_whitespace_as_suffix=true": trainer.treat_whitespace_as_suffix,
+        "split_by_whitespace=false": not trainer.split_by_whitespace,
+        "add_dummy_prefix=false": not proto.normalizer_spec.add_dummy_prefix,
+        "remove_extra_whitespaces=false": not proto.normalizer_spec.remove_extra_whitespaces,
+    }
+    for option, is_set in refused.items():
+        if is_set:
+            raise Unusable(f"the SentencePiece option {option}")

@@ -1,6 +1,10 @@
-"""A BPE or Unigram tokenizer: the content of a tokenizer.json, run by the `tokenizers` library."""
+"""A BPE or Unigram tokenizer: the content of a tokenizer.json, run by the `tokenizers` library.
+
+Both kinds mark the first piece of a word, with the space before it.
+"""
 
 import abc
+import codecs
 import collections
 import copy
 import dataclasses
@@ -15,14 +19,16 @@ import tokenizers
 
 from bertjax.errors import UserError
 from bertjax.text import tokenizer_file
-from bertjax.text.added_tokens import AddedToken
-from bertjax.text.subword import spelling
-from bertjax.text.tokenizer import MAX_PIECES, UNUSED, Encoding, Growable, Span, SpecialTokens
+from bertjax.text.examples import Encoding, Span
+from bertjax.text.scripts import UNSPACED
+from bertjax.text.tokenizer import MAX_PIECES, UNUSED, AddedToken, Growable, SpecialTokens
 from bertjax.text.tokenizer_file import Json, Unusable
-from bertjax.text.wordpiece.tokenizer import Normalizer
+from bertjax.text.wordpiece.tokenizer import Normalizer, is_punctuation
 
 _PLAIN_WORDS = Normalizer(lowercase=False, strip_accents=False)
 _SCORE_MARGIN = 0.01  # For each character, by which a new Unigram piece beats the pieces that spelled it.
+METASPACE = "▁"  # SentencePiece's spelling of a space.
+_LOWEST_CONTINUATIONS = b"\x80" * 3
 
 
 class Subword(Growable):
@@ -89,8 +95,8 @@ class Subword(Growable):
 
     @functools.cached_property
     def starts_word(self) -> np.ndarray:
-        starts_word = functools.cache(spelling.starts_word)
-        starts = np.array([starts_word(spelling.first_character(piece, self.byte_level)) for piece in self.pieces])
+        is_start = functools.cache(starts_word)
+        starts = np.array([is_start(first_character(piece, self.byte_level)) for piece in self.pieces])
         starts[[token.id for token in self.added]] = True
         return starts
 
@@ -112,7 +118,7 @@ class Subword(Growable):
 
     def as_continuation(self, text: str) -> str:
         """A word or sentence as it stands in running text: after a space, in a script that has them."""
-        return text if not text or spelling.is_unspaced(text[0]) else " " + text
+        return text if not text or is_unspaced(text[0]) else " " + text
 
     def encode_continuation(self, text: str) -> list[int]:
         return self.encode(self.as_continuation(text)).ids
@@ -183,7 +189,7 @@ class Subword(Growable):
 
     def _as_piece(self, word: str) -> str:
         piece = "".join(self._parts(word))
-        return piece.removeprefix(spelling.METASPACE) if spelling.is_unspaced(word[0]) else piece
+        return piece.removeprefix(METASPACE) if is_unspaced(word[0]) else piece
 
     def _why_never_a_piece(self, word: str) -> str | None:
         parts = self._parts(word)
@@ -210,7 +216,7 @@ class Bpe(Subword):
         return self.content["model"] | {"vocab": vocab, "ignore_merges": True}
 
     def _why_never_a_piece(self, word: str) -> str | None:
-        if spelling.is_unspaced(word[0]):
+        if is_unspaced(word[0]):
             return "BPE finds a new word only between spaces, and this script has none."
         return super()._why_never_a_piece(word)
 
@@ -238,6 +244,36 @@ class Unigram(Subword):
         return self.content["model"] | {"vocab": [list(entry) for entry in zip(pieces, scores, strict=True)]}
 
 
+def _byte_of_character() -> dict[str, int]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others as the characters from U+0100 on."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(0x100 + place): byte for place, byte in enumerate(others)}
+
+
+BYTE_OF_CHARACTER = _byte_of_character()
+
+
+def first_character(piece: str, byte_level: bool) -> str:
+    """Of the text that a piece spells. For a part of a character's bytes, it is the first that starts with them."""
+    if not byte_level:
+        return piece[:1].replace(METASPACE, " ")
+    start = bytes(BYTE_OF_CHARACTER.get(character, 0) for character in piece[:4])
+    return codecs.decode(start + _LOWEST_CONTINUATIONS, errors="replace")[0]
+
+
+def is_unspaced(character: str) -> bool:
+    return UNSPACED.match(character) is not None
+
+
+def starts_word(character: str) -> bool:
+    """Whether a piece that begins with this character begins a word.
+
+    As in BERT, punctuation does. So does any piece of a script without spaces, or a paragraph would be one word.
+    """
+    return not character or character.isspace() or is_punctuation(character) or is_unspaced(character)
+
+
 def _is_byte_level(content: Json) -> bool:
     """Whether the pieces spell bytes, or else characters. Refuses any other way of marking words."""
     model = content["model"]
@@ -247,7 +283,7 @@ def _is_byte_level(content: Json) -> bool:
     for step in tokenizer_file.steps(content["pre_tokenizer"]):
         if step["type"] == "ByteLevel":
             return True
-        if step["type"] == "Metaspace" and step["replacement"] == spelling.METASPACE:
+        if step["type"] == "Metaspace" and step["replacement"] == METASPACE:
             return False
     types = "+".join(tokenizer_file.step_types(content["pre_tokenizer"])) or None
     raise Unusable(f"a {model['type']} tokenizer whose pieces do not mark words (pre_tokenizer={types})")

@@ -1,24 +1,26 @@
-"""A WordPiece tokenizer in a folder: vocab.txt, and the Hugging Face files that also say how text is normalised."""
+"""A WordPiece tokenizer in a folder: vocab.txt, and the Hugging Face files that also say how text is normalised.
+
+Throughout, `content` is what tokenizer.json holds.
+"""
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from bertjax.errors import some
 from bertjax.system import files
 from bertjax.text import folder as folders
 from bertjax.text import tokenizer_file
-from bertjax.text.added_tokens import AddedToken
-from bertjax.text.folder import SETTINGS, Folder, shown
-from bertjax.text.tokenizer import BERT_TOKENS, MAX_PIECES, ROBERTA_TOKENS, SpecialTokens, Template
+from bertjax.text.examples import Template
+from bertjax.text.folder import ADDED, SETTINGS, SPECIAL, Folder, reading, shown
+from bertjax.text.tokenizer import BERT_TOKENS, MAX_PIECES, ROBERTA_TOKENS, AddedToken, SpecialTokens
 from bertjax.text.tokenizer_file import NAME as FULL
-from bertjax.text.tokenizer_file import Unusable
-from bertjax.text.tokenizer_kind import Casing
-from bertjax.text.wordpiece import tokenizer_json, vocabulary
-from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
+from bertjax.text.tokenizer_file import Json, Unusable
+from bertjax.text.tokenizer_kind import Casing, TokenizerKind
+from bertjax.text.wordpiece import learner, vocabulary
+from bertjax.text.wordpiece.tokenizer import CONTINUATION, MAX_WORD_CHARACTERS, Normalizer, WordPiece
 
 VOCAB = "vocab.txt"
-
 _BERT_CLASS, _MPNET_CLASS = "BertTokenizer", "MPNetTokenizer"
 _MPNET_TOKENS = ROBERTA_TOKENS._replace(unk=BERT_TOKENS.unk)
 # BERT's tokenizer under other names.
@@ -31,6 +33,29 @@ _ORIGINAL_CONFIG = "bert_config.json"
 _MANY_LOST = 0.005  # A share of the pieces. A vocabulary made without accents may still have a few strays.
 
 log = logging.getLogger(__name__)
+
+
+class WordPieceKind(TokenizerKind[WordPiece]):
+    tokenizer_class = WordPiece
+    vocabulary_files = (VOCAB, tokenizer_file.NAME)
+    settings_files = (SETTINGS,)
+    optional_files = (ADDED, SPECIAL)
+    min_pieces = learner.MIN_PIECES
+
+    def recognizes(self, file: files.Path) -> bool:
+        """Any file: a list of pieces may have any name, and `read` explains what is wrong with anything else."""
+        return True
+
+    def read(self, file: files.Path, casing: Casing) -> WordPiece:
+        with reading(file):
+            return read(file, casing)
+
+    def write(self, tokenizer: WordPiece, folder: files.Path, max_length: int | None, token_types: bool) -> None:
+        write(tokenizer, folder, max_length, token_types)
+
+    def learn(self, texts: Iterable[str], size: int, casing: Casing) -> WordPiece:
+        normalizer = Normalizer(bool(casing.lowercase), bool(casing.strip_accents))
+        return WordPiece(learner.learn(texts, size, normalizer), normalizer)
 
 
 def read(file: files.Path, casing: Casing) -> WordPiece:
@@ -64,8 +89,52 @@ def write(tokenizer: WordPiece, folder: files.Path, max_length: int | None = Non
     if tokenizer.added:
         own["added_tokens_decoder"] = {token.id: token.options() for token in tokenizer.added}
     folders.write_settings(tokenizer, tokenizer.special, own, folder, max_length, token_types)
-    files.write_json(folder / FULL, tokenizer_json.describe(tokenizer))
+    files.write_json(folder / FULL, as_tokenizer_json(tokenizer))
     vocabulary.write(folder / VOCAB, tokenizer.listed)
+
+
+def pieces_by_id(content: Json) -> dict[int, str]:
+    ids = content.get("model", {}).get("vocab", {})
+    return {piece_id: piece.strip() for piece, piece_id in ids.items()}
+
+
+def json_normalizer(content: Json) -> Normalizer:
+    """The file's normaliser, or the nearest that WordPiece has."""
+    step = content.get("normalizer") or {}
+    if step.get("type") == "BertNormalizer":
+        return Normalizer.as_in_bert(step["lowercase"], step.get("strip_accents"), step["handle_chinese_chars"])
+    types = tokenizer_file.step_types(step)
+    return Normalizer(lowercase="Lowercase" in types, strip_accents="StripAccents" in types, split_chinese=False)
+
+
+def unlike_bert(content: Json) -> str | None:
+    """Where the file splits text in another way than BERT does, if anywhere."""
+    for stage, berts in {"normalizer": "BertNormalizer", "pre_tokenizer": "BertPreTokenizer"}.items():
+        if (content.get(stage) or {}).get("type") != berts:
+            return f"{stage}={'+'.join(tokenizer_file.step_types(content.get(stage))) or None}"
+    if not content["normalizer"].get("clean_text", True):
+        return "clean_text=False"
+    prefix = content["model"].get("continuing_subword_prefix", CONTINUATION)
+    return None if prefix == CONTINUATION else f"continuing_subword_prefix={prefix!r}"
+
+
+def as_tokenizer_json(tokenizer: WordPiece) -> Json:
+    """The content of the file for a tokenizer."""
+    special = [AddedToken(tokenizer.ids[token], token) for token in set(tokenizer.special)]
+    stages = {
+        "normalizer": tokenizer.normalizer.describe(),
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": tokenizer_file.write_template(tokenizer.template, tokenizer.pieces),
+        "decoder": {"type": "WordPiece", "prefix": CONTINUATION, "cleanup": True},
+    }
+    model = {
+        "type": "WordPiece",
+        "unk_token": tokenizer.special.unk,
+        "continuing_subword_prefix": CONTINUATION,
+        "max_input_chars_per_word": MAX_WORD_CHARACTERS,
+        "vocab": tokenizer.ids,
+    }
+    return tokenizer_file.content_of(model, stages, [*special, *tokenizer.added])
 
 
 def _class_for(tokenizer: WordPiece) -> str:
@@ -83,7 +152,7 @@ def _refuse_foreign(folder: Folder) -> None:
     algorithm = tokenizer_file.algorithm(folder.full)
     if algorithm != "WordPiece":
         raise Unusable(f"a {algorithm} tokenizer in {FULL}")
-    difference = tokenizer_json.unlike_bert(folder.full)
+    difference = unlike_bert(folder.full)
     if difference and folder.has_model and folder.tokenizer_class not in _CLASSES:
         raise Unusable(f"a WordPiece with {difference} in {FULL}")
     if difference:  # BERT's class in transformers passes over it too, and a new model learns whatever it is given.
@@ -91,7 +160,7 @@ def _refuse_foreign(folder: Folder) -> None:
 
 
 def _read_pieces(file: files.Path, folder: Folder) -> list[str]:
-    in_full = tokenizer_json.pieces_by_id(folder.full)
+    in_full = pieces_by_id(folder.full)
     if file.name == FULL:
         last_id = min(max(in_full, default=-1), MAX_PIECES)  # Just enough for `check` to see that there are too many.
         pieces = [in_full.get(piece_id, "") for piece_id in range(last_id + 1)]
@@ -160,7 +229,7 @@ def _stored_normalizer(folder: Folder) -> Normalizer | None:
     if "do_lower_case" in settings:
         split_chinese = settings.get("tokenize_chinese_chars", True)
         in_settings = Normalizer.as_in_bert(settings["do_lower_case"], settings.get("strip_accents"), split_chinese)
-    in_full = tokenizer_json.normalizer(folder.full) if folder.full else None
+    in_full = json_normalizer(folder.full) if folder.full else None
     if not in_settings or not in_full or in_settings == in_full:
         return in_settings or in_full
     # The generic class of transformers does not read these settings.

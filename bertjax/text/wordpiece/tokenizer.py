@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from bertjax.errors import UserError
-from bertjax.text.added_tokens import AddedToken
-from bertjax.text.tokenizer import BERT_TOKENS, UNUSED, Encoding, Growable, Span, SpecialTokens, Template
-from bertjax.text.wordpiece.added import AddedTokenFinder
+from bertjax.text import tokenizer_file
+from bertjax.text.examples import Encoding, Span, Template
+from bertjax.text.tokenizer import BERT_TOKENS, UNUSED, AddedToken, Growable, SpecialTokens
 
 PAD, UNK, CLS, SEP, MASK = SPECIAL_TOKENS = BERT_TOKENS
 CONTINUATION = "##"  # In front of every piece of a word but the first.
@@ -31,6 +32,7 @@ _CHUNK = re.compile(f"[^{SPACES}]+")
 _CHUNK_OR_CHINESE_CHARACTER = re.compile(f"[^{SPACES}{CHINESE}]+|[{CHINESE}]")
 _CACHED_CHUNKS = 1 << 16
 _CACHED_CHUNK_CHARACTERS = 32
+_OTHER_TEXT = "\0"  # The finder's only piece, which stands for all the text between two added tokens.
 
 
 def is_invisible(character: str) -> bool:
@@ -296,3 +298,20 @@ class WordPiece(Growable):
             added=self.added,
             carried=self.carried,
         )
+
+
+class AddedTokenFinder:
+    def __init__(self, tokens: Sequence[AddedToken], normalizer: tokenizer_file.Json):
+        model = {"type": "WordLevel", "vocab": {_OTHER_TEXT: 0}, "unk_token": _OTHER_TEXT}
+        self._finder = tokenizer_file.load({"model": model, "normalizer": normalizer})
+        # The spaces around a token mean nothing to WordPiece, so they stay out of its offsets.
+        unstripped = [dataclasses.replace(token, lstrip=False, rstrip=False) for token in tokens]
+        self._finder.add_tokens([tokenizers.AddedToken(**token.options()) for token in unstripped])
+        self._ids = {self._finder.token_to_id(token.content): token.id for token in tokens}
+
+    def find(self, text: str) -> Iterator[tuple[int, Span]]:
+        """The id and the place of each added token, in order."""
+        found = self._finder.encode(tokenizer_file.encodable(text))
+        for finder_id, span in zip(found.ids, found.offsets, strict=True):
+            if finder_id in self._ids:
+                yield self._ids[finder_id], span

@@ -1,8 +1,10 @@
 import bz2
+import csv
 import gzip
 import json
 import textwrap
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -81,7 +83,8 @@ def test_other_encodings_are_refused_by_line_and_read_with_the_key(tmp_path, enc
         ("a.jsonl", b'{"body": "A."}', 'line 1, has no field "text". Set data.text_key to one of: body'),
         ("a.jsonl", b'{"text": ["A."]}', "line 1, has a list"),
         ("a.jsonl", b'{"text": ' + b"[" * 100_000, "nested deeper than the limit of 100"),
-        ("a.csv", b"id,text\n1,A.", "markup would be taken for text"),
+        ("a.csv", b"id,review\n1,A.", "has no column called .text.*data.text_key"),
+        ("a.html", b"<p>A.</p>", "markup would be taken for text"),
         ("a.tar.gz", gzip.compress(b"x"), "is an archive"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -118,3 +121,20 @@ def test_public_corpora_have_their_published_counts(shared, name, documents, wor
     assert words in (None, sum(len(sentence.split()) for document in found for sentence in document))
     if name.endswith("ja.txt"):
         assert sum(map(len, found)) == 1000
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", "workbook"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_spreadsheet_is_a_corpus_with_a_document_a_row(tmp_path, delimiter, ending):
+    rows = [["Exported reviews"], [], ["id", "Text"], [1, 'One, "two". Three.'], [2, f"Four.{ending}Five."]]
+    file = tmp_path / {"workbook": "a.xlsx", "\t": "a.tsv"}.get(delimiter, "a.csv")
+    if delimiter == "workbook":
+        workbook = openpyxl.Workbook()
+        for row in rows:
+            workbook.active.append(row)
+        workbook.save(file)
+    else:
+        with file.open("w", newline="", encoding="utf-8-sig") as stream:
+            csv.writer(stream, delimiter=delimiter, lineterminator=ending).writerows(rows)
+    (tmp_path / "README.md").write_text("About the reviews.")
+    assert support.read_documents(tmp_path) == [['One, "two".', "Three."], ["Four.", "Five."]]

@@ -8,16 +8,16 @@ import support
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.data.corpus import blocks, shares, tokenizing
-from bertjax.data.corpus.shard_folder import ShardFolder
+from bertjax.data.corpus import blocks, store_writer
+from bertjax.data.corpus.shards import ShardFolder
 
 
 @pytest.fixture
 def prepare(tmp_path, monkeypatch):
     """Runs `prepare` into a store of that name. The corpus has one large file and some small ones."""
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(tokenizing, "JOBS_PER_SHARD", 2)
-    monkeypatch.setattr(tokenizing, "GROUP_BYTES", 3000)
+    monkeypatch.setattr(store_writer, "JOBS_PER_SHARD", 2)
+    monkeypatch.setattr(store_writer, "GROUP_BYTES", 3000)
     (tmp_path / "corpus").mkdir()
     for number, count in enumerate([2, 60, 3, 3, 8, 1]):
         (tmp_path / f"corpus/{number}.txt").write_text(support.as_lines(support.documents(count, seed=number)))
@@ -70,7 +70,7 @@ def test_a_plain_prepare_does_the_shares_that_never_ran(prepare, tmp_path):
 @pytest.mark.parametrize("kind", ["wordpiece", "unigram"])
 def test_worker_processes_write_what_one_thread_does(prepare, tmp_path, monkeypatch, capsys, kind):
     assert prepare("one", f"--config.data.tokenizer={kind}") == 0
-    monkeypatch.setattr(tokenizing, "BYTES_PER_WORKER", 1)
+    monkeypatch.setattr(store_writer, "BYTES_PER_WORKER", 1)
     monkeypatch.setenv("BERTJAX_CORES", "2")
     assert prepare("two", f"--config.data.tokenizer={kind}") == 0
     assert "Only one core" not in capsys.readouterr().err
@@ -88,9 +88,9 @@ def test_shares_get_equal_work_and_a_groups_shards_in_proportion(sizes, count):
     total = sum(sizes)
     work = collections.Counter()
     for start, size in zip(itertools.accumulate([0, *sizes]), sizes, strict=False):
-        portions = shares.portions(start, size, total, count)
+        portions = store_writer.portions(start, size, total, count)
         work.update(portions)
-        taken = collections.Counter(itertools.islice(shares.turns(portions), 50))
+        taken = collections.Counter(itertools.islice(store_writer.turns(portions), 50))
         for share, portion in portions.items():
             assert taken[share] == pytest.approx(50 * portion / (size * count), abs=1.5)
     assert work == dict.fromkeys(range(count), total)

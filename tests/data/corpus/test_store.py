@@ -5,13 +5,13 @@ import pytest
 import support
 from support import TOKENIZER, open_streams
 
-from bertjax.data.corpus import blocks, store, tokenizing
+from bertjax.data.corpus import blocks, store, store_writer
 from bertjax.data.corpus import sources as corpus
-from bertjax.data.corpus.shard_folder import ShardFolder
-from bertjax.data.corpus.shares import Share
+from bertjax.data.corpus.shards import ShardFolder
+from bertjax.data.corpus.store_writer import Share
 from bertjax.errors import UserError
 from bertjax.system.files import path
-from bertjax.system.framework import tensorflow
+from bertjax.system.runtime import tensorflow
 from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 DOCUMENTS = support.documents(40)
@@ -32,7 +32,7 @@ def contents(stream):
 def text(tmp_path, monkeypatch):
     """One file that makes several shards."""
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(tokenizing, "JOBS_PER_SHARD", 2)
+    monkeypatch.setattr(store_writer, "JOBS_PER_SHARD", 2)
     (tmp_path / "a.txt").write_text(support.as_lines(DOCUMENTS))
     return tmp_path / "a.txt"
 
@@ -73,7 +73,7 @@ def test_each_host_tokenises_only_its_share(text, tmp_path):
     shares = []
     for host in range(2):
         folder = ShardFolder(path(tmp_path / str(host)))
-        tokenizing.write_shards(folder, tokenizing.groups_of(source.items), TOKENIZER, Share(host, 2))
+        store_writer.write_shards(folder, store_writer.groups_of(source.items), TOKENIZER, Share(host, 2))
         shares.append(list((tmp_path / str(host)).glob("*.tokens")))
     assert abs(len(shares[0]) - len(shares[1])) <= 1
     in_order = sorted(shares[0] + shares[1], key=lambda file: file.name)

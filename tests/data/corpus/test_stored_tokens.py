@@ -8,7 +8,7 @@ from support import TOKENIZER
 from support.fake_bucket import URL
 
 from bertjax.data.corpus import stored_tokens
-from bertjax.data.corpus.shard_format import MANIFEST
+from bertjax.data.corpus.shards import MANIFEST
 from bertjax.data.sampling import windows
 from bertjax.data.sampling.parts import Parts
 from bertjax.data.sampling.pipeline import Pipeline

@@ -6,7 +6,7 @@ import support
 from support import TOKENIZER
 from support.toy_tokenizer import TOY
 
-from bertjax.data.corpus import blocks, encoding, shard_format, tokenizing
+from bertjax.data.corpus import blocks, shards, store_writer, tokenize
 from bertjax.errors import Retry
 
 
@@ -32,12 +32,12 @@ def test_a_failure_to_read_comes_out_as_itself_and_leaves_no_short_shard(
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_a_document_is_stored_as_if_it_had_been_encoded_whole(tmp_path, monkeypatch, name):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 500)  # So that blocks and shards end inside documents.
-    monkeypatch.setattr(tokenizing, "JOBS_PER_SHARD", 2)
+    monkeypatch.setattr(store_writer, "JOBS_PER_SHARD", 2)
     texts = [" ".join(sentences) for sentences in support.documents(20)]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text + "\ud83d"}) + "\n" for text in texts))
     (tmp_path / "a.txt").write_text(support.as_lines(support.documents(20)))
     (tokens,) = support.open_streams(tmp_path / name, tmp_path / "store", TOY)
-    sentence_marker, document_marker = shard_format.markers(tokens.dtype)
+    sentence_marker, document_marker = shards.markers(tokens.dtype)
     stored = [value for value in tokens.read(0, len(tokens)).tolist() if value != sentence_marker]
     assert stored == [value for text in texts for value in (document_marker, *TOY.encode(text).ids)]
     assert sum(shard["words"] for shard in tokens.manifest["shards"]) == len(" ".join(texts).split())
@@ -45,9 +45,9 @@ def test_a_document_is_stored_as_if_it_had_been_encoded_whole(tmp_path, monkeypa
 
 @pytest.mark.parametrize("texts", [[*sum(support.documents(3), []), "\u200b", "Bán xyz\ud83d bel."], []])
 def test_wordpieces_fast_way_agrees_with_the_plain_one(texts):
-    sentences = [encoding.Sentence(text, index % 4 == 0) for index, text in enumerate(texts)]
-    fast = encoding.sentence_encoder(TOKENIZER)(sentences)
-    plain = encoding.encode_one_by_one(sentences, TOKENIZER)
+    sentences = [tokenize.EncodedSentence(text, index % 4 == 0) for index, text in enumerate(texts)]
+    fast = tokenize.sentence_encoder(TOKENIZER)(sentences)
+    plain = tokenize.encode_one_by_one(sentences, TOKENIZER)
     assert (fast.ids.tolist(), fast.lengths.tolist()) == (plain.ids.tolist(), plain.lengths.tolist())
 
 

@@ -2,14 +2,14 @@ import logging
 
 import pytest
 
-from bertjax.data.labelled.sources import Source
+from bertjax.data.tables.source import TableSource
 
 
 @pytest.fixture
 def write(tmp_path):
     def write(name, content, encoding="utf-8"):
         (tmp_path / name).write_bytes(content.encode(encoding))
-        return Source(str(tmp_path / name))
+        return TableSource(str(tmp_path / name))
 
     return write
 

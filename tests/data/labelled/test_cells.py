@@ -12,11 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax.data.labelled import squad
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
-from bertjax.tasks import splits
+from bertjax.tasks import TASKS, splits
 from bertjax.tasks.multi_label import MultiLabel
-from bertjax.tasks.table import TASKS
 
 classification = TASKS["classification"]
 
@@ -33,7 +32,7 @@ def read(write):
 
     def read(*cells, task=classification, **keys):
         source = write("a.csv", table(("text", "label"), *(("a text", cell) for cell in cells)))
-        return [case.label for case in task.read(source, Data(**keys))]
+        return [case.label for case in task.read(source, ReadOptions(**keys))]
 
     return read
 
@@ -73,14 +72,14 @@ def test_labels_that_cannot_be_told_apart_are_refused(read, cell, message):
 )
 def test_answers_are_read_as_python_prints_them(write, answers):
     source = write("a.csv", table(("question", "context", "answers"), ("Who?", "cat\r\n a cat", answers)))
-    assert squad.read(source, Data())[0].label == (("cat", 8),)
+    assert squad.read(source, ReadOptions())[0].label == (("cat", 8),)
 
 
 def test_a_questions_named_columns_outrank_the_usual_ones(write):
     source = write(
         "a.csv", table(("question", "context", "answer", "Frage", "Antwort"), ("Who?", "a b", "a", "Wer?", "b"))
     )
-    (question,) = squad.read(source, Data(text="Frage", label="Antwort"))
+    (question,) = squad.read(source, ReadOptions(text="Frage", label="Antwort"))
     assert (question.question, question.label) == ("Wer?", (("b", 2),))
 
 
@@ -112,14 +111,16 @@ def test_scores_in_any_convention_are_right_or_refused(tmp_path_factory, hundred
     file = tmp_path_factory.getbasetemp() / "scores.csv"
     file.write_text(table(("text", "label"), *(("a", cell) for cell in cells)))
     try:
-        assert [case.label for case in classification.read(Source(str(file)), Data(labels="score"))] == numbers
+        assert [
+            case.label for case in classification.read(TableSource(str(file)), ReadOptions(labels="score"))
+        ] == numbers
     except UserError as error:
         assert marks == ",." and "may mark decimals or thousands" in str(error)
 
 
 def test_a_stored_number_has_no_convention(write):
     source = write("a.jsonl", "\n".join(json.dumps({"text": "a", "label": label}) for label in (1.234, "0,5", 950)))
-    assert [case.label for case in classification.read(source, Data(labels="score"))] == [1.234, 0.5, 950]
+    assert [case.label for case in classification.read(source, ReadOptions(labels="score"))] == [1.234, 0.5, 950]
 
 
 def test_classes_that_look_like_numbers_never_merge(read):
@@ -134,7 +135,7 @@ def test_classes_that_look_like_numbers_never_merge(read):
 def test_a_run_that_began_with_line_feeds_in_its_cells_goes_on_with_them(write):
     def read(line_break, begun_with=()):
         source = write("a.csv", table(("text", "label"), *((f"a{line_break}{n}", n % 2) for n in range(20))))
-        return splits.read(classification, Data(path=source.location), begun_with)
+        return splits.read(classification, ReadOptions(path=source.location), begun_with)
 
     as_begun = read("\n")
     assert read("\r\n") != as_begun
@@ -156,7 +157,7 @@ def workbook(tmp_path):
             for name in plain.namelist():
                 part = plain.read(name).decode().replace("<v />", "<v></v>").replace("<v/>", "<v></v>")
                 edited.writestr(name, part.replace("><f>A1</f><v></v>", stored) if stored else part)
-        return Source(str(tmp_path / "a.xlsx"))
+        return TableSource(str(tmp_path / "a.xlsx"))
 
     return workbook
 
@@ -164,9 +165,9 @@ def workbook(tmp_path):
 @pytest.mark.parametrize("stored", [None, "><f>A1</f><v>0</v>"], ids=["openpyxl", "XlsxWriter"])
 def test_a_formula_without_a_value_is_refused_where_it_is_used(workbook, stored):
     source = workbook(["text", "label", "other"], ["a", "x", "=A1"], [None, None, "=A1"], stored=stored)
-    assert [case[:3] for case in classification.read(source, Data())] == [("a", None, "x")]
+    assert [case[:3] for case in classification.read(source, ReadOptions())] == [("a", None, "x")]
     with pytest.raises(UserError, match="row 2, has a formula in C2 with no stored value"):
-        classification.read(source, Data(label="other"))
+        classification.read(source, ReadOptions(label="other"))
 
 
 @pytest.mark.parametrize(
@@ -174,11 +175,11 @@ def test_a_formula_without_a_value_is_refused_where_it_is_used(workbook, stored)
     [(' t="str"><f>A1</f><v></v>', None), (' t="str"><f>A1</f><v>x</v>', "x"), ("><f>A1</f><v>3</v>", "3")],
 )
 def test_a_formula_gives_its_stored_value(workbook, stored, label):
-    (case,) = classification.read(workbook(["text", "label"], ["a", "=A1"], stored=stored), Data())
+    (case,) = classification.read(workbook(["text", "label"], ["a", "=A1"], stored=stored), ReadOptions())
     assert case.label == label
 
 
 def test_a_merged_cell_labels_each_of_its_rows(workbook):
     rows = [["Reviews"], ["text", "label"], ["a", "x"], ["b"], [], ["c"], ["d", "y"]]
-    cases = classification.read(workbook(*rows, merged=["A1:B1", "B3:B5", "A4:A5"]), Data())
+    cases = classification.read(workbook(*rows, merged=["A1:B1", "B3:B5", "A4:A5"]), ReadOptions())
     assert [(case.text, case.label) for case in cases] == [("a", "x"), ("b", "x"), ("c", None), ("d", "y")]

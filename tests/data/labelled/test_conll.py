@@ -6,9 +6,9 @@ import logging
 import pytest
 
 from bertjax.data.labelled import conll
-from bertjax.data.labelled.sources import Data
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
-from bertjax.tasks.table import TASKS
+from bertjax.tasks import TASKS
 
 CONLLU = """# sent_id = 1
 # text = zur U-Bahn
@@ -23,7 +23,7 @@ CONLLU = """# sent_id = 1
 @pytest.fixture
 def read(write):
     def read(content, name="a.conll", **keys):
-        return [(sentence.words, sentence.label) for sentence in conll.read(write(name, content), Data(**keys))]
+        return [(sentence.words, sentence.label) for sentence in conll.read(write(name, content), ReadOptions(**keys))]
 
     return read
 
@@ -40,7 +40,7 @@ def test_numbers_that_may_not_count_the_words_are_refused(read, content):
 
 @pytest.mark.parametrize(("keys", "tags"), [({}, "ADP DET NOUN"), ({"word_column": 2, "tag_column": 5}, "APPR ART NN")])
 def test_conllu_gives_parts_of_speech_for_its_real_words(write, warnings, keys, tags):
-    (sentence,) = conll.read(write("a.conllu", CONLLU), Data(**keys))
+    (sentence,) = conll.read(write("a.conllu", CONLLU), ReadOptions(**keys))
     assert (sentence.words, sentence.label) == (("zu", "der", "U-Bahn"), tuple(tags.split()))
     assert sentence.where_word(2).endswith("line 7")
     assert not [record for record in warnings.records if record.levelno >= logging.WARNING]
@@ -48,14 +48,14 @@ def test_conllu_gives_parts_of_speech_for_its_real_words(write, warnings, keys, 
 
 def test_word_classes_are_the_labels_and_each_word_is_scored(write):
     tagging = TASKS["tagging"]
-    cases = tagging.read(write("a.txt", "ice NOUN\ncream NOUN\nmelts VERB\n. PUNCT"), Data())
-    labels = tagging.find_labels({"train": cases}, Data())
+    cases = tagging.read(write("a.txt", "ice NOUN\ncream NOUN\nmelts VERB\n. PUNCT"), ReadOptions())
+    labels = tagging.find_labels({"train": cases}, ReadOptions())
     assert labels == ("NOUN", "PUNCT", "VERB")
     assert tagging.score(cases, [{"tags": ["NOUN", "VERB", "VERB", "PUNCT"]}], labels)["f1"] == 0.75
 
 
 def test_a_real_treebank_is_read_whole(shared):
-    sentences = conll.read(conll.Source(str(shared / "data/german/de_gsd-ud-dev.conllu.gz")), Data())
+    sentences = conll.read(TableSource(str(shared / "data/german/de_gsd-ud-dev.conllu.gz")), ReadOptions())
     assert len(sentences) == 799 and {"NOUN", "X"} < {tag for sentence in sentences for tag in sentence.label}
 
 

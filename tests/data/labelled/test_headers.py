@@ -7,8 +7,9 @@ import json
 import openpyxl
 import pytest
 
-from bertjax.data.labelled import input_files, sources, tables
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data import tables
+from bertjax.data.labelled import inputs, sources
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
 
 TABLE = [["ID", "Review", "Date"], [101, "great film", "May"], [102, "awful film", "June"]]
@@ -26,13 +27,13 @@ def save(request, write, tmp_path):
         for row in rows:
             book.active.append(row)
         book.save(tmp_path / "a.xlsx")
-        return Source(str(tmp_path / "a.xlsx"))
+        return TableSource(str(tmp_path / "a.xlsx"))
 
     return save
 
 
 def texts(source, needs=None, **flags):
-    with input_files.opened(source.location, input_files.Flags(**flags), needs or input_files.Needs()) as file:
+    with inputs.open_file(source.location, inputs.InputOptions(**flags), needs or inputs.InputColumns()) as file:
         return [text for given in file.read() for text in given.texts()]
 
 
@@ -75,7 +76,7 @@ def test_listed_columns_outrank_a_cell_that_looks_like_a_header(save, first):
 def test_a_format_or_a_second_text_that_was_ruled_out_is_not_guessed(write):
     with pytest.raises(UserError, match="no column called 'text'"):
         texts(write("a.txt", "id,text\n1,good\n"), format="tsv")
-    assert texts(write("a.txt", "a ||| b\n"), input_files.Needs(splits_lines=True), text_pair="none") == ["a ||| b"]
+    assert texts(write("a.txt", "a ||| b\n"), inputs.InputColumns(splits_lines=True), text_pair="none") == ["a ||| b"]
 
 
 def test_two_delimiters_that_fit_are_refused(write):
@@ -98,7 +99,7 @@ def test_of_names_that_differ_in_case_every_command_takes_the_exact_one(write, r
         write("a.csv", f"{','.join(record)}\n{','.join(record.values())}"),
     ):
         for name, expected in record.items():
-            assert [row.get(name) for row in tables.read(source, Data(text=name))] == [expected]
+            assert [row.get(name) for row in tables.read(source, ReadOptions(text=name))] == [expected]
             assert texts(source, text=name) == [expected]
         assert texts(source) == ["a"]
         with pytest.raises(UserError, match="more than one column called 'TEXT'"):
@@ -110,13 +111,13 @@ def test_a_file_that_looks_like_more_of_a_split_is_not_passed_over(write, tmp_pa
     for name in ("train.csv", "dev.csv", "train_full.csv", "dev_ids.csv", "train_notes.txt", other):
         write(name, "")
     with pytest.raises(UserError, match="beside (train|dev).csv.*Join them"):
-        sources.find(Data(path=str(tmp_path)))
-    chosen = sources.find(Data(path=str(tmp_path), train="train.csv", dev="dev.csv"))
-    assert sources.find(Data(path=str(tmp_path)), has_begun=True) == chosen
+        sources.find(ReadOptions(path=str(tmp_path)))
+    chosen = sources.find(ReadOptions(path=str(tmp_path), train="train.csv", dev="dev.csv"))
+    assert sources.find(ReadOptions(path=str(tmp_path)), has_begun=True) == chosen
     (tmp_path / other).unlink()
-    assert sources.find(Data(path=str(tmp_path))) == chosen
+    assert sources.find(ReadOptions(path=str(tmp_path))) == chosen
 
 
 def test_a_named_training_file_is_not_ignored(write):
     with pytest.raises(UserError, match="data.train names another"):
-        sources.find(Data(path=write("a.csv", "").location, train="b.csv"))
+        sources.find(ReadOptions(path=write("a.csv", "").location, train="b.csv"))

@@ -1,33 +1,34 @@
 import pytest
 
-from bertjax.data.labelled import labels, tables
-from bertjax.data.labelled.sources import Data
+from bertjax.data import tables
+from bertjax.data.labelled import labels
+from bertjax.data.tables.source import ReadOptions
 from bertjax.errors import UserError
 
 
 def row(**cells):
-    return tables.row("here", cells)
+    return tables.row_of("here", cells)
 
 
 @pytest.mark.parametrize("cell", [None, "", " ", "NA", "#N/A", "n/a", "NaN", float("nan"), float("inf"), "NULL"])
 def test_the_spellings_of_nothing_are_no_label(cell):
-    assert labels.one(row(label=cell), Data()) is None
+    assert labels.read_label(row(label=cell), ReadOptions()) is None
 
 
 def test_a_listed_class_is_never_taken_for_nothing():
-    assert labels.one(row(label="NA"), Data(labels="EU,NA")) == "NA"
-    assert labels.one(row(label="None"), Data()) == "None"
+    assert labels.read_label(row(label="NA"), ReadOptions(labels="EU,NA")) == "NA"
+    assert labels.read_label(row(label="None"), ReadOptions()) == "None"
 
 
 def test_a_score_that_is_no_number_is_passed_on_unless_such_rows_are_skipped():
-    assert labels.one(row(label="NaN"), Data(labels="score")) == "NaN"
-    assert labels.one(row(label="NaN"), Data(labels="score", skip_unlabelled=True)) is None
+    assert labels.read_label(row(label="NaN"), ReadOptions(labels="score")) == "NaN"
+    assert labels.read_label(row(label="NaN"), ReadOptions(labels="score", skip_unlabelled=True)) is None
 
 
 def test_a_column_for_each_label_is_not_trained_on_as_one():
     with pytest.raises(UserError, match="names 3 columns.*task.multi_label"):
-        labels.one(row(a="0", b="1", c="0"), Data(label="a,b,c"))
-    assert labels.one(row(gold="neutral", label=1), Data(label="gold,label")) == "neutral"
+        labels.read_label(row(a="0", b="1", c="0"), ReadOptions(label="a,b,c"))
+    assert labels.read_label(row(gold="neutral", label=1), ReadOptions(label="gold,label")) == "neutral"
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def test_a_column_for_each_label_is_not_trained_on_as_one():
     ["plot;acting", " acting | plot", "plot, acting,", ["plot", "acting"], '["plot", "acting"]', "['plot', 'acting']"],
 )
 def test_several_labels_in_one_cell(cell):
-    assert labels.several(row(label=cell), Data()) == ("acting", "plot")
+    assert labels.read_labels(row(label=cell), ReadOptions()) == ("acting", "plot")
 
 
 @pytest.mark.parametrize(
@@ -51,24 +52,24 @@ def test_several_labels_in_one_cell(cell):
     ],
 )
 def test_no_labels_numbers_and_a_separator_of_ones_own(cell, keys, expected):
-    assert labels.several(row(label=cell), Data(**keys)) == expected
+    assert labels.read_labels(row(label=cell), ReadOptions(**keys)) == expected
 
 
 def test_several_labels_in_columns_of_their_own():
-    data = Data(label="plot,Acting,music")
-    assert labels.several(row(plot=1.0, acting="TRUE", music=""), data) == ("Acting", "plot")
-    assert labels.several(row(plot="x", acting=False, music="no"), data) == ("plot",)
-    assert labels.several(row(plot=-1, acting=0, music=1), data) is None
-    assert labels.several(row(text="a"), data) is None
+    data = ReadOptions(label="plot,Acting,music")
+    assert labels.read_labels(row(plot=1.0, acting="TRUE", music=""), data) == ("Acting", "plot")
+    assert labels.read_labels(row(plot="x", acting=False, music="no"), data) == ("plot",)
+    assert labels.read_labels(row(plot=-1, acting=0, music=1), data) is None
+    assert labels.read_labels(row(text="a"), data) is None
     with pytest.raises(UserError, match="0.4 under 'plot'"):
-        labels.several(row(plot=0.4, acting=0, music=1), data)
+        labels.read_labels(row(plot=0.4, acting=0, music=1), data)
     with pytest.raises(UserError, match="no column 'Acting'"):
-        labels.several(row(plot=1, actng=0), data)
+        labels.read_labels(row(plot=1, actng=0), data)
 
 
 def test_a_list_of_zeros_and_ones_is_not_taken_for_two_labels():
     with pytest.raises(UserError, match="a 0 or 1 for each class"):
-        labels.several(row(label=[0, 1, 0, 0]), Data())
+        labels.read_labels(row(label=[0, 1, 0, 0]), ReadOptions())
 
 
 @pytest.mark.parametrize(

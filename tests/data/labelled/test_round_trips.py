@@ -9,10 +9,10 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from bertjax.data.labelled import tables
-from bertjax.data.labelled.grids import Wanted
-from bertjax.data.labelled.records import as_list, as_text
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data import tables
+from bertjax.data.tables.header import WantedColumns
+from bertjax.data.tables.row import as_list, as_text
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
 
 PIECES = [*" ,;|\t\"'\n\\a=é#", "\r\n", "text", "Text", "label", "007", "1.0", "NA", "['a' 'b']", "_x0041_", "\u2028"]
@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
 def assert_read_back(file, grid):
     header, *rows = grid
     try:
-        found = list(tables.rows(Source(str(file)), Data(), Wanted(["text", "label"])))
+        found = list(tables.rows(TableSource(str(file)), ReadOptions(), WantedColumns(["text", "label"])))
         by_name = [[row.text(name, "") for name in header if name] for row in found]
     except UserError as error:
         assert str(file) in str(error)
@@ -97,7 +97,7 @@ def test_what_pandas_writes(folder, grid):
 def test_the_other_json_layouts_of_pandas_are_refused_with_the_one_to_use(folder, orient):
     pandas.DataFrame({"text": ["a", "b"]}).to_json(folder / "a.json", orient=orient)
     with pytest.raises(UserError, match='a.json.*orient="records"'):
-        list(tables.rows(Source(str(folder / "a.json")), Data(), Wanted(["text"])))
+        list(tables.rows(TableSource(str(folder / "a.json")), ReadOptions(), WantedColumns(["text"])))
 
 
 @settings(max_examples=30)

@@ -8,17 +8,16 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from bertjax.data.labelled.sources import Data
+from bertjax.data.tables.source import ReadOptions
 from bertjax.errors import UserError
-from bertjax.tasks import holding_out, splits
-from bertjax.tasks.table import TASKS
-from bertjax.tasks.texts import Text
+from bertjax.tasks import TASKS, splits
+from bertjax.tasks.task import Text
 
 classification = TASKS["classification"]
 
 
 def read(source, task=classification, begun_with=(), **keys):
-    return splits.read(task, Data(path=str(source), **keys), begun_with)
+    return splits.read(task, ReadOptions(path=str(source), **keys), begun_with)
 
 
 def rows_of(labels):
@@ -48,7 +47,7 @@ def test_joined_labels_do_not_become_classes(write):
 def test_copies_stay_together_and_nothing_is_lost(rows):
     assume(len({text for text, _ in rows}) > 1)
     cases = [Text(str(text), label=label, where=str(number)) for number, (text, label) in enumerate(rows)]
-    held, _ = holding_out.split(classification, cases)
+    held, _ = splits.hold_out_dev(classification, cases)
     assert held["train"] and held["dev"] and sorted(held["train"] + held["dev"]) == sorted(cases)
     assert {case.text for case in held["train"]}.isdisjoint(case.text for case in held["dev"])
 
@@ -58,7 +57,7 @@ def test_every_class_is_trained_on_and_has_its_share_of_the_dev_set(counts, rand
     assume(max(counts) > 1)
     labels = [str(label) for label, count in enumerate(counts) for _ in range(count)]
     random.shuffle(labels)
-    held, _ = holding_out.split(classification, [Text(str(text), label=label) for text, label in enumerate(labels)])
+    held, _ = splits.hold_out_dev(classification, [Text(str(text), label=label) for text, label in enumerate(labels)])
     for label, count in enumerate(counts):
         in_dev = sum(case.label == str(label) for case in held["dev"])
         assert in_dev < count and (count < 4 or in_dev >= max(round(count / 10), 1))
@@ -110,7 +109,9 @@ def test_texts_that_differ_only_in_case_and_spaces_are_copies(write, warnings):
 
 
 def test_one_text_with_very_many_copies_stays_in_training():
-    held, _ = holding_out.split(classification, [Text(str(text), label=1.0) for text in [0] * 80 + list(range(1, 21))])
+    held, _ = splits.hold_out_dev(
+        classification, [Text(str(text), label=1.0) for text in [0] * 80 + list(range(1, 21))]
+    )
     assert len(held["dev"]) == 10
 
 
@@ -136,7 +137,7 @@ def test_a_dev_set_with_nothing_new_is_refused_unless_overlap_is_to_be_scored(wr
         write(name, rows_of([0, 1] * 5))
     with pytest.raises(UserError, match="task.score_overlap=True"):
         read(tmp_path)
-    found = splits.read(classification, Data(path=str(tmp_path)), score_overlap=True)
+    found = splits.read(classification, ReadOptions(path=str(tmp_path)), score_overlap=True)
     assert len(found.scored("dev", found.cases["dev"])) == 10
 
 
@@ -150,7 +151,7 @@ def first_releases_split(cases):
 
 def test_a_run_that_kept_copies_together_and_ignored_classes_goes_on_so(write):
     source = write("a.csv", "text,label\n" + "".join(f"t{n // 2},{int(n < 10)}\n" for n in range(100)))
-    cases = classification.read(source, Data())
+    cases = classification.read(source, ReadOptions())
     held = list(dict.fromkeys(cases[index].text for index in np.random.default_rng(0).permutation(100)))[:5]
     parts = {"train": [c for c in cases if c.text not in held], "dev": [c for c in cases if c.text in held]}
     as_begun = splits.Splits(parts, ("0", "1"))
@@ -159,7 +160,9 @@ def test_a_run_that_kept_copies_together_and_ignored_classes_goes_on_so(write):
 
 def test_a_run_goes_on_with_the_split_and_the_columns_that_it_began_with(write):
     source = write("a.csv", "text,text_pair,label\n" + "".join(f"t{n // 2},p,{n // 2 % 2}\n" for n in range(100)))
-    as_begun = splits.Splits(first_releases_split(classification.read(source, Data(text_pair="none"))), ("0", "1"))
+    as_begun = splits.Splits(
+        first_releases_split(classification.read(source, ReadOptions(text_pair="none"))), ("0", "1")
+    )
     assert read(source) != as_begun
     assert read(source, begun_with=[as_begun.fingerprint("train", "dev")]) == as_begun
     assert read(source, begun_with=["of other data"]) == read(source)

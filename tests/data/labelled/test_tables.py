@@ -13,10 +13,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.data.labelled import labels, progress, sources, tables
-from bertjax.data.labelled.grids import Wanted
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data import tables
+from bertjax.data.labelled import labels, sources
+from bertjax.data.tables.header import WantedColumns
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
+from bertjax.system import progress
 
 COLUMNS = {"id": ["007", "008"], "Text": ['He said "no",\ntwice', "=1+1 é"], "Text Pair": ["a", "b"], "label": [1, 0]}
 EXPECTED = [('He said "no",\ntwice', "a", "1"), ("=1+1 é", "b", "0")]
@@ -24,8 +26,11 @@ GRID = [list(COLUMNS), *map(list, zip(*COLUMNS.values(), strict=True))]
 
 
 def read(location, **keys):
-    data = Data(**keys)
-    return [(*tables.texts(row, data), labels.one(row, data)) for row in tables.read(Source(str(location)), data)]
+    data = ReadOptions(**keys)
+    return [
+        (*tables.texts(row, data), labels.read_label(row, data))
+        for row in tables.read(TableSource(str(location)), data)
+    ]
 
 
 def delimited(rows, delimiter=","):
@@ -101,7 +106,7 @@ def test_whatever_a_csv_writer_saves_is_read_back_exactly(tmp_path_factory, rows
     file = tmp_path_factory.getbasetemp() / "any.csv"
     saved = [[str(number), *row] for number, row in enumerate(rows)]
     file.write_text(delimited([["id", "text", "note"], *saved], delimiter))
-    assert [row.values for row in tables.rows(Source(str(file)), Data(), Wanted(["text"]))] == saved
+    assert [row.values for row in tables.rows(TableSource(str(file)), ReadOptions(), WantedColumns(["text"]))] == saved
 
 
 def test_a_space_may_come_before_a_quoted_cell(write):
@@ -120,7 +125,7 @@ def test_a_cell_that_says_text_is_not_taken_for_the_header(write, tmp_path):
 
 
 def test_rows_are_read_as_they_are_asked_for(write):
-    rows = tables.read(write("a.csv", "text,label\n" + "a,1\n" * 100 + "a,b,c\n"), Data())
+    rows = tables.read(write("a.csv", "text,label\n" + "a,1\n" * 100 + "a,b,c\n"), ReadOptions())
     assert next(rows).get("text") == "a"
     with pytest.raises(UserError, match="line 102"):
         list(rows)
@@ -157,8 +162,8 @@ def test_a_saved_datasets_splits_are_found_and_its_classes_named(tmp_path):
     for split in ("train", "validation"):
         save_dataset(tmp_path / "set" / split, content)
     (tmp_path / "set/dataset_dict.json").write_text('{"splits": ["train", "validation"]}')
-    found = sources.find(Data(path=str(tmp_path / "set")))
-    assert list(found) == ["train", "dev"] and sources.single(Data(path=str(tmp_path / "set"))) == found["dev"]
+    found = sources.find(ReadOptions(path=str(tmp_path / "set")))
+    assert list(found) == ["train", "dev"] and sources.single(ReadOptions(path=str(tmp_path / "set"))) == found["dev"]
     assert [label for _, _, label in read(found["dev"])] == ["good", "bad", None]
 
     pyarrow.parquet.write_table(content, tmp_path / "a.parquet")
@@ -178,8 +183,10 @@ def test_what_the_datasets_library_saves_is_read(tmp_path):
         {"tokens": [["Al", "ran"]] * 2, "tags": [[1, 0]] * 2}, datasets.Features(features)
     )
     datasets.DatasetDict(train=split, test=split).save_to_disk(tmp_path / "set", num_shards={"train": 2, "test": 1})
-    found = sources.find(Data(path=str(tmp_path / "set")))
-    assert [list(map(str, row.get("tags"))) for row in tables.read(found["train"], Data())] == [["B-PER", "O"]] * 2
+    found = sources.find(ReadOptions(path=str(tmp_path / "set")))
+    assert [list(map(str, row.get("tags"))) for row in tables.read(found["train"], ReadOptions())] == [
+        ["B-PER", "O"]
+    ] * 2
 
 
 @pytest.mark.parametrize("last", ["Total,,11.0", ",Total:,7", ",sum,", "Average,4,0.5\nTotal,,2"])

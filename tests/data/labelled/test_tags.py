@@ -1,6 +1,6 @@
 import pytest
 
-from bertjax.data.labelled.tags import entities, usual_spellings
+from bertjax.data.labelled.conll import entities, usual_spellings
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import hypothesis
 import hypothesis.strategies as st
 import support
 
-from bertjax.data.sampling import held_out
+from bertjax.data.sampling import recipe
 
 
 def documents_of(text):
@@ -28,10 +28,10 @@ def test_exactly_the_passages_that_are_not_trained_on_are_scored(tmp_path_factor
         for is_trained_on, passage in itertools.groupby(document, trained_on.__contains__)
         if not is_trained_on
     ]
-    assert documents_of(held_out.unseen_text(parts)) == expected
+    assert documents_of(recipe.unseen_text(parts)) == expected
 
 
 def test_a_short_sentence_that_recurs_by_itself_is_scored(tmp_path):
     documents = [["Ban.", *(f"{first[:-1]} {first}" * 2 for first in rest)] for rest in support.documents()]
     parts = support.open_parts(tmp_path, support.as_lines(documents), held_out=0.2)
-    assert documents_of(held_out.unseen_text(parts)) == documents_of(parts.held_out_text)
+    assert documents_of(recipe.unseen_text(parts)) == documents_of(parts.held_out_text)

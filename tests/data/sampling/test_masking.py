@@ -13,8 +13,8 @@ from support.toy_tokenizer import END, START, ToyTokenizer
 
 from bertjax.data.sampling import masking, masking_graph, packing
 from bertjax.data.sampling.examples import Excerpt
-from bertjax.system.framework import tensorflow
-from bertjax.text.tokenizer import Template
+from bertjax.system.runtime import tensorflow
+from bertjax.text.examples import Template
 
 
 @given(st.integers(0, 1000), st.integers(8, 300), st.integers(1, 5), st.floats(0.01, 0.9), st.booleans(), tokenizers)

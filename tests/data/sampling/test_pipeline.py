@@ -11,11 +11,10 @@ from support.sampling import NumberedSource, document_lengths
 from support.toy_tokenizer import END, PAD, START, TOY
 
 from bertjax.data.sampling import examples, pipeline, windows
-from bertjax.data.sampling.held_out import evaluation_rows
 from bertjax.data.sampling.masking import Masking
 from bertjax.data.sampling.parts import Parts
 from bertjax.data.sampling.pipeline import Pipeline
-from bertjax.data.sampling.recipe import RowRecipe
+from bertjax.data.sampling.recipe import RowRecipe, evaluation_rows
 from bertjax.errors import UserError
 from bertjax.system import files
 

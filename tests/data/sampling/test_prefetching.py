@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bertjax.data.sampling.prefetching import in_order
+from bertjax.data.sampling.pipeline import prefetched
 from bertjax.errors import Retry, UserError
 
 
@@ -15,7 +15,7 @@ def test_a_failure_reaches_the_reader_as_itself_after_the_results_before_it(kind
             raise errors[index]
         return {"ids": np.full((2, 1), index, np.int32)}
 
-    results = in_order(build, 30, {"ids": (1, np.int32)}, ahead, threads)
+    results = prefetched(build, 30, {"ids": (1, np.int32)}, ahead, threads)
     assert [next(results)["ids"].tolist() for _ in range(3)] == [[[index], [index]] for index in range(3)]
     with pytest.raises(kind) as caught:
         next(results)

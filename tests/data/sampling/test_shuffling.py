@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bertjax.data.sampling.shuffling import permutation, random_bits, shuffled
+from bertjax.data.sampling.order import permutation, random_bits, shuffled
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 100, 4097])

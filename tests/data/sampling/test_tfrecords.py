@@ -6,7 +6,7 @@ from bertjax.data.corpus import sources as corpus
 from bertjax.data.sampling.tfrecords import Records
 from bertjax.errors import UserError
 from bertjax.system.files import path
-from bertjax.system.framework import tensorflow
+from bertjax.system.runtime import tensorflow
 
 
 def write(file, numbers, predictions=2):

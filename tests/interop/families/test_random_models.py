@@ -10,14 +10,13 @@ import support
 from safetensors.numpy import load_file, save_file
 
 import bertjax
-from bertjax.interop import families, loader, publish, shapes
+from bertjax import tasks
+from bertjax.interop import families, loader, names, publish
 from bertjax.model import heads, parameters
-from bertjax.model.config import Execution
+from bertjax.model.config import Execution, HeadOptions
 from bertjax.model.encoder import Encoder
-from bertjax.model.head_config import Head
 from bertjax.model.task_heads import TaskNetwork
-from bertjax.tasks import table
-from bertjax.tasks.task import pick
+from bertjax.tasks.task import from_fields
 
 torch = pytest.importorskip("torch")
 peers = pytest.importorskip("support.families")
@@ -26,8 +25,8 @@ slow = pytest.mark.slow
 
 
 def task_logits(bundle, params, batch):
-    output = table.find(bundle.task.kind).output(bundle.task.labels)
-    network = TaskNetwork(bundle.config, output, pick(Head, bundle.task.settings), Execution(scan=True))
+    output = tasks.find(bundle.task.kind).head(bundle.task.labels)
+    network = TaskNetwork(bundle.config, output, from_fields(HeadOptions, bundle.task.settings), Execution(scan=True))
     return network.apply({"params": params}, batch)[0]
 
 
@@ -167,7 +166,7 @@ def test_parameters_are_counted_as_transformers_counts_them(family, tmp_path):
     model = peers.build(family, "ForMaskedLM", tmp_path, vocab_size=128)
     config = loader.load(tmp_path, weights=False).config
     traced = parameters.pretraining_shapes(config)
-    listed = shapes.encoder(config) | shapes.pretraining_heads(config)
+    listed = names.encoder_shapes(config) | names.pretraining_head_shapes(config)
     assert {name: leaf.shape for name, leaf in parameters.flatten(traced).items()} == listed
     del traced["pooler"], traced["next_sentence"]
     assert parameters.count(traced, config) == model.num_parameters()

@@ -10,18 +10,17 @@ import support
 from support.scores import of_answers
 
 import bertjax
+from bertjax import tasks
 from bertjax.config import pretraining
 from bertjax.data.labelled import squad
-from bertjax.data.labelled.sources import Data, Source
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.interop import loader, publish
 from bertjax.model import heads
-from bertjax.model.config import Execution
+from bertjax.model.config import Execution, HeadOptions
 from bertjax.model.encoder import Encoder
-from bertjax.model.head_config import Head
 from bertjax.model.task_heads import TaskNetwork
-from bertjax.pretraining import feeds, recipe
+from bertjax.pretraining import batches, recipe
 from bertjax.pretraining.inputs import open_inputs
-from bertjax.tasks import table
 from bertjax.training.workdir import Workdir
 
 torch = pytest.importorskip("torch")
@@ -66,7 +65,9 @@ def our_outputs(bundle, examples):
     def forward(params):
         outputs = {"hidden": Encoder(config, execution).apply({"params": params["encoder"]}, batch)[0]}
         if bundle.task:
-            network = TaskNetwork(config, table.find(bundle.task.kind).output(bundle.task.labels), Head(), execution)
+            network = TaskNetwork(
+                config, tasks.find(bundle.task.kind).head(bundle.task.labels), HeadOptions(), execution
+            )
             outputs["logits"] = network.apply({"params": params}, batch)[0]
         elif "masked_lm" in params:
             everywhere = batch | {"masked_positions": np.arange(sum(lengths))[None]}
@@ -141,7 +142,7 @@ def test_distilberts_sst2_model_scores_what_its_card_says(shared):
 
 def test_distilberts_squad_model_scores_what_its_card_says(shared):
     """Half an hour on a CPU."""
-    questions = squad.read(Source(str(shared / "data/squad/dev-v1.1.json.gz")), Data())
+    questions = squad.read(TableSource(str(shared / "data/squad/dev-v1.1.json.gz")), ReadOptions())
     results = bertjax.load(SQUAD).answer([(question.question, question.context) for question in questions])
     scores = of_answers(questions, [result["answer"] for result in results])
     print(scores)
@@ -154,7 +155,7 @@ def held_out_rows(keys, workdir):
     settings = pretraining.check(support.load_config("configs/continue.py", **keys), workdir)
     inputs = open_inputs(settings, Workdir(support.path(workdir)), weights=False)
     fingerprints = support.store.fingerprints(inputs.store, inputs.sources)
-    first, _ = feeds.from_text(inputs, fingerprints, inputs.tokenizer, recipe.build(inputs.settings, inputs.model))
+    first, _ = batches.from_text(inputs, fingerprints, inputs.tokenizer, recipe.build(inputs.settings, inputs.model))
     return first.held_out()["eval"]
 
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from jax.experimental.pallas import tpu as pltpu
 from support.attention import problem
 
-from bertjax.model import attention, bands
+from bertjax.model import attention
 from bertjax.model.kernels import fused_attention, tpu_tiled_attention
+from bertjax.model.pattern import bands_pay
 from bertjax.training import sharding
 
 slow = pytest.mark.slow
@@ -69,7 +70,7 @@ def test_kernel_agrees_in_bfloat16_with_rows_and_heads_split_over_a_mesh(name):
 @pytest.mark.parametrize("name", ["plain", "tpu", pytest.param("gpu", marks=slow)])
 def test_bands_agree_with_attention_over_the_whole_row(name):
     inputs, pattern, output_grad = problem(keys=530, size=16, window=64, every_place=True)
-    assert bands.pay(pattern)
+    assert bands_pay(pattern)
     assert_agrees(name, (inputs, pattern, output_grad))
 
 

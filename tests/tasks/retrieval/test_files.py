@@ -2,12 +2,13 @@ import json
 
 import pytest
 
-from bertjax.data.labelled.sources import Data, Source
+from bertjax import tasks
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
-from bertjax.tasks import splits, table
-from bertjax.tasks.retrieval import beir, cases
-from bertjax.tasks.retrieval.cases import Lone, Pair
-from bertjax.tasks.texts import Text
+from bertjax.tasks import splits
+from bertjax.tasks.search import beir, pair_files
+from bertjax.tasks.search.pair_files import Lone, Pair
+from bertjax.tasks.task import Text
 
 SQUAD = {
     "data": [
@@ -28,7 +29,7 @@ SQUAD = {
 
 def read(tmp_path, name, text, /, **keys):
     (tmp_path / name).write_text(text)
-    return [case._replace(where="") for case in cases.read(Source(str(tmp_path / name)), Data(**keys))]
+    return [case._replace(where="") for case in pair_files.read(TableSource(str(tmp_path / name)), ReadOptions(**keys))]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_a_file_that_cannot_be_learned_from_is_refused(tmp_path, train, dev, mes
         if text:
             (tmp_path / f"{name}.csv").write_text(text)
     with pytest.raises(UserError, match=message):
-        splits.read(table.find("embedding"), Data(path=str(tmp_path)))
+        splits.read(tasks.find("embedding"), ReadOptions(path=str(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -110,31 +111,31 @@ def test_a_file_that_cannot_be_learned_from_is_refused(tmp_path, train, dev, mes
 def test_a_column_that_a_key_names_must_be_there(tmp_path, keys, message):
     (tmp_path / "train.csv").write_text("query,positive,wrong\nq,p,n\nr,s,t\n")
     with pytest.raises(UserError, match=message):
-        splits.read(table.find("embedding"), Data(path=str(tmp_path), **keys))
+        splits.read(tasks.find("embedding"), ReadOptions(path=str(tmp_path), **keys))
 
 
 def test_a_few_dev_queries_from_training_get_a_warning(tmp_path, caplog):
     (tmp_path / "train.csv").write_text("query,positive\nq,p\nr,s\n")
     (tmp_path / "dev.csv").write_text("query,positive\nq,t\nu,v\nw,x\n")
-    splits.read(table.find("embedding"), Data(path=str(tmp_path)))
+    splits.read(tasks.find("embedding"), ReadOptions(path=str(tmp_path)))
     assert "1 of 3 dev examples have a text that is also in the train set" in caplog.text
 
 
 def test_an_automatic_dev_set_takes_all_of_a_querys_pairs(tmp_path):
     rows = [f"q{index % 20},p{index}\n" for index in range(60)]
     (tmp_path / "train.csv").write_text("query,positive\n" + "".join(rows))
-    found = splits.read(table.find("embedding"), Data(path=str(tmp_path))).cases
+    found = splits.read(tasks.find("embedding"), ReadOptions(path=str(tmp_path))).cases
     assert len(found["dev"]) == 6
     assert not {pair.query for pair in found["dev"]} & {pair.query for pair in found["train"]}
 
 
 def test_a_collection_has_each_query_and_document_once():
-    collection = cases.collection([Pair("q", "a", ("b",)), Pair("q", "c"), Pair("a", "c")])
+    collection = pair_files.collection([Pair("q", "a", ("b",)), Pair("q", "c"), Pair("a", "c")])
     assert collection == (["q", "a"], [{0: 1, 2: 1}, {2: 1}], ["a", "b", "c"], 3, [[], [0]])
 
 
 def test_lone_texts_are_scored_by_finding_their_second_halves():
-    assert cases.as_pairs([Lone("a b c"), Lone("一二三四")]) == [Pair("a", "b c"), Pair("一二", "三四")]
+    assert pair_files.as_pairs([Lone("a b c"), Lone("一二三四")]) == [Pair("a", "b c"), Pair("一二", "三四")]
 
 
 @pytest.fixture

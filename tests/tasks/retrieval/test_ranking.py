@@ -8,9 +8,9 @@ import pytest
 import pytrec_eval
 from hypothesis import strategies
 
-from bertjax.data.labelled.sources import Data, Source
-from bertjax.tasks.retrieval import bm25, cases, measures, ranking
-from bertjax.tasks.retrieval.ranking import NO_DOCUMENT, Collection, Index
+from bertjax.data.tables.source import ReadOptions, TableSource
+from bertjax.tasks.search import pair_files, ranking, searchers
+from bertjax.tasks.search.ranking import NO_DOCUMENT, Collection, Index
 
 SEEDS = strategies.integers(0, 10**6)
 THEIR_NAMES = {"recall_at_1": "recall_1", "recall_at_10": "recall_10", "ndcg_at_10": "ndcg_cut_10"}
@@ -44,7 +44,7 @@ def test_the_measures_agree_with_trec_eval(seed):
     for _ in numbers:  # Some of the documents are not in the collection.
         chosen = rng.choice(30, rng.integers(1, 15), replace=False)
         relevant.append({int(number): int(rng.integers(1, 4)) for number in chosen})
-    found = measures.by_query(answers.values() for answers in measures.place(numbers, relevant))
+    found = ranking.metrics_by_query(answers.values() for answers in ranking.place_relevant(numbers, relevant))
 
     qrels = {str(query): {str(n): grade for n, grade in grades.items()} for query, grades in enumerate(relevant)}
     run = {str(query): {str(n): -rank for rank, n in enumerate(row[:10])} for query, row in enumerate(numbers)}
@@ -76,10 +76,10 @@ def test_reranking_reorders_only_the_candidates():
 def test_bm25_follows_its_formula():
     documents = ["The cat sat on the mat.", "A cat, a CAT!", "", "猫が座った", "dogs"]
     queries = ["the cat", "cat cat zebra", "猫", "?"]
-    index = bm25.index(queries, documents)
+    index = searchers.bm25_index(queries, documents)
     (block,) = index.blocks
 
-    counts = [collections.Counter(bm25.words(text)) for text in documents]
+    counts = [collections.Counter(searchers.bm25_words(text)) for text in documents]
     mean_length = np.mean([found.total() for found in counts])
 
     def weight(word, found):
@@ -87,14 +87,20 @@ def test_bm25_follows_its_formula():
         rarity = math.log(1 + (len(documents) - having + 0.5) / (having + 0.5))
         return rarity * found[word] * 2.2 / (found[word] + 1.2 * (0.25 + 0.75 * found.total() / mean_length))
 
-    expected = [[sum(weight(word, found) for word in bm25.words(query)) for found in counts] for query in queries]
+    expected = [
+        [sum(weight(word, found) for word in searchers.bm25_words(query)) for found in counts] for query in queries
+    ]
     np.testing.assert_allclose((index.queries @ block.T).toarray(), expected, rtol=1e-5)
     assert expected[2][3] > 0
 
 
 def test_bm25_has_its_known_scores_on_xquad(shared):
-    collection = cases.collection(cases.read(Source(str(shared / "data/xquad/xquad.en.json")), Data()))
-    found = ranking.best(bm25.index(collection.queries, collection.documents), 10, collection.ruled_out)
-    scores = measures.by_query(answers.values() for answers in measures.place(found.numbers, collection.relevant))
+    collection = pair_files.collection(
+        pair_files.read(TableSource(str(shared / "data/xquad/xquad.en.json")), ReadOptions())
+    )
+    found = ranking.best(searchers.bm25_index(collection.queries, collection.documents), 10, collection.ruled_out)
+    scores = ranking.metrics_by_query(
+        answers.values() for answers in ranking.place_relevant(found.numbers, collection.relevant)
+    )
     assert collection.size == 240
-    assert [scores[name].mean() for name in measures.NAMES] == pytest.approx([0.949, 0.959, 0.919, 0.992], abs=0.003)
+    assert [scores[name].mean() for name in ranking.METRICS] == pytest.approx([0.949, 0.959, 0.919, 0.992], abs=0.003)

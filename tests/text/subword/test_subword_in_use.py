@@ -9,9 +9,9 @@ from bertjax.data.labelled.conll import Sentence
 from bertjax.data.labelled.inputs import Input
 from bertjax.data.labelled.squad import Answer, Question
 from bertjax.data.sampling.pipeline import Pipeline
-from bertjax.tasks import span, tagging
-from bertjax.tasks.table import TASKS
-from bertjax.tasks.task import Predictor, Settings, Setup
+from bertjax.tasks import TASKS, span, tagging
+from bertjax.tasks.tagging import TaggingSettings
+from bertjax.tasks.task import Predictor, Setup
 
 
 def by_piece(setup, logits_of_ids):
@@ -23,14 +23,14 @@ def by_piece(setup, logits_of_ids):
 
 
 def test_tagging_sees_words_as_in_running_text_and_finds_them_again(subword):
-    setup = Setup(subword, ("O", "B-CITY"), Settings(), False)
+    setup = Setup(subword, ("O", "B-CITY"), TaggingSettings(), False)
     (window,) = tagging.windows([Sentence(("Anna", "in", "Paris"))], setup)
     assert window.example.input_ids[1:-1] == subword.encode(" Anna in Paris").ids
 
     subword = subword.with_words({len(subword): "Rome"})
-    model = by_piece(Setup(subword, setup.labels, Settings(), False), [(len(subword) - 1, (0, 1))])
+    model = by_piece(Setup(subword, setup.labels, TaggingSettings(), False), [(len(subword) - 1, (0, 1))])
     passage = TASKS["tagging"].parse(Input("a test", {"text": "Anna  met (Rome)."}))
-    (result,) = TASKS["tagging"].respond([passage], [model])
+    (result,) = TASKS["tagging"].results([passage], [model])
     assert result["entities"] == [{"type": "CITY", "text": "Rome", "start": 11, "end": 15}]
 
 
@@ -45,7 +45,7 @@ def test_an_answer_is_taught_at_its_own_pieces(subword):
 def test_an_answer_does_not_start_with_the_space_that_its_first_piece_holds(subword):
     subword = subword.with_words({len(subword): "Rome"})
     model = by_piece(Setup(subword, (), span.SpanAnswers.settings_class(), False), [(len(subword) - 1, (9, 9))])
-    (result,) = TASKS["span"].respond([Question("in?", "Anna met in Rome by the river")], [model])
+    (result,) = TASKS["span"].results([Question("in?", "Anna met in Rome by the river")], [model])
     assert (result["answer"], result["start"], result["end"]) == ("Rome", 12, 16)
 
 

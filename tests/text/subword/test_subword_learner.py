@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from bertjax.errors import UserError
 from bertjax.interop import loader
 from bertjax.system import files
-from bertjax.text import kinds, learning
+from bertjax.text import kinds
 from bertjax.text.tokenizer_kind import Casing
 
 
@@ -22,8 +22,8 @@ def learn_in_new_process(corpus, kind, size, output, threads):
 
 def test_it_is_learned_once_and_again_the_same(kind, subword, sentences, tmp_path):
     folder = files.path(tmp_path)
-    first = learning.learn_once(kind, folder, lambda: sentences, len(subword), Casing())
-    again = learning.learn_once(kind, folder, lambda: pytest.fail("The corpus was read."), len(subword), Casing())
+    first = kinds.learn_once(kind, folder, lambda: sentences, len(subword), Casing())
+    again = kinds.learn_once(kind, folder, lambda: pytest.fail("The corpus was read."), len(subword), Casing())
     assert first.fingerprint == again.fingerprint == subword.fingerprint
 
 
@@ -43,7 +43,7 @@ def test_other_processes_and_thread_counts_learn_the_same(kind, shared, tmp_path
     ],
 )
 def test_text_is_left_as_it_is_unless_asked(kind, sentences, tmp_path, casing, expected):
-    tokenizer = learning.learn_once(kind, files.path(tmp_path), lambda: sentences, 600, casing)
+    tokenizer = kinds.learn_once(kind, files.path(tmp_path), lambda: sentences, 600, casing)
     assert tokenizer.decode(tokenizer.encode("Émile हिन्दी").ids) == expected
     assert len(tokenizer.encode_continuation("हिन्दी")) == 1
 
@@ -69,6 +69,6 @@ def test_too_few_pieces_for_the_characters_are_reported(sentences, log):
 
 def test_bad_requests_are_refused(kind, tmp_path):
     with pytest.raises(UserError, match="no words"):
-        learning.learn_new(kind, files.path(tmp_path), lambda: [" "], 300, Casing())
+        kinds.learn_new(kind, files.path(tmp_path), lambda: [" "], 300, Casing())
     with pytest.raises(UserError, match="limits of 261"):
-        learning.learn_new("bpe", files.path(tmp_path), lambda: pytest.fail("The corpus was read."), 200, Casing())
+        kinds.learn_new("bpe", files.path(tmp_path), lambda: pytest.fail("The corpus was read."), 200, Casing())

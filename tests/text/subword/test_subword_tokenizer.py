@@ -7,7 +7,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertjax.data.corpus import encoding
+from bertjax.data.corpus import tokenize
 from bertjax.errors import UserError
 from bertjax.interop import loader
 from bertjax.system import files
@@ -47,16 +47,16 @@ def test_a_special_token_in_a_text_is_that_token_and_half_a_surrogate_keeps_its_
 
 def test_the_store_gets_the_ids_of_running_text(subword):
     sentences = ["the mill stands.", "Anna met Émile.", "the river."]
-    encoded = encoding.sentence_encoder(subword)(list(map(encoding.Sentence, sentences, [True, False, True])))
+    encoded = tokenize.sentence_encoder(subword)(list(map(tokenize.EncodedSentence, sentences, [True, False, True])))
     assert encoded.ids.tolist() == subword.encode(" ".join(sentences[:2])).ids + subword.encode(sentences[2]).ids
 
 
 def test_batches_agree_with_the_plain_way(subword):
     @given(st.lists(st.tuples(TEXTS | st.just("a\ud800b"), st.booleans()), max_size=4))
     def check(entries):
-        sentences = [encoding.Sentence(*entry) for entry in entries]
-        fast = encoding.sentence_encoder(subword)(sentences)
-        plain = encoding.encode_one_by_one(sentences, subword)
+        sentences = [tokenize.EncodedSentence(*entry) for entry in entries]
+        fast = tokenize.sentence_encoder(subword)(sentences)
+        plain = tokenize.encode_one_by_one(sentences, subword)
         np.testing.assert_equal((fast.ids, fast.lengths), (plain.ids, plain.lengths))
 
     check()

@@ -1,1 +1,0 @@
-"""Tables of results: the input's own columns, then the results', as CSV, TSV, .xlsx or Parquet."""
