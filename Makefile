@@ -9,7 +9,7 @@ HAS_TPU ?= $(shell for d in /sys/bus/pci/devices/*; do grep -qs 0x1ae0 $$d/vendo
 IDLE_GPU = $(if $(wildcard $(VENV)/lib/*/site-packages/jax_cuda*),,$(wildcard /dev/nvidia0))
 QUICK_COMPILES := --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1
 
-.PHONY: install install-tpu smoke test test-slow lint lock
+.PHONY: install install-tpu smoke test test-slow test-slow-small test-slow-large lint lock
 
 install: $(VENV)/.dev
 
@@ -27,7 +27,14 @@ test: install
 	XLA_FLAGS="$(QUICK_COMPILES)" $(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 
 test-slow: install $(if $(filter Linux,$(shell uname)),$(VENV)/.gpu-compiler)
-	$(BIN)/pytest -q -m slow
+	$(MAKE) --jobs 2 --keep-going test-slow-small test-slow-large
+
+test-slow-small:
+	XLA_FLAGS="$(QUICK_COMPILES)" $(BIN)/pytest -q -m "slow and not large" -n 2 --dist loadfile --no-loadscope-reorder
+
+# One at a time, since two of them may not fit in memory together.
+test-slow-large:
+	$(BIN)/pytest -q -m large
 
 lint: install
 	$(BIN)/ruff check .

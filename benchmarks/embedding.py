@@ -1,6 +1,6 @@
 """Times sentence embedding with all-MiniLM-L6-v2 in bertjax, onnxruntime and transformers, from text to vectors.
 
-    python benchmarks/embedding.py --glue ../shared/data/glue
+    python benchmarks/embedding.py --glue DATA/glue
 
 They take turns on MRPC's dev sentences, so that a change in the machine's load falls on all. The peers get what
 sentence-transformers gives them: sentences sorted by length, in batches. onnxruntime runs the model's published ONNX

@@ -1,6 +1,6 @@
 """Fine-tuning scores and speed, through the real command, beside PyTorch with dynamic padding.
 
-    python benchmarks/finetuning.py --data ../shared/data --output finetuning.json [--jobs N] [CHECK ...]
+    python benchmarks/finetuning.py --data DATA --output finetuning.json [--jobs N] [CHECK ...]
 
 glue       SST-2, MRPC and STS-B at rate 3e-4, batch 32 and 3 epochs, for each seed
 glue-peer  the same in PyTorch

@@ -1,6 +1,6 @@
 """Repeats the laptop record with its controls, and compares objectives at equal time, all judged by fine-tuning.
 
-    python benchmarks/laptop.py --data ../shared/data --output runs/record [MODEL ...]
+    python benchmarks/laptop.py --data DATA --output runs/record [MODEL ...]
 
 record, second-seed     configs/laptop.py from raw text, with nothing prepared or compiled before
 untrained, only-wired   its shape at step 0, without and with `wire_heads`

@@ -1,6 +1,6 @@
 """Exports a classifier and an embedder to ONNX, and compares int8 with float32 in score, size and speed.
 
-    python benchmarks/onnx_export.py --glue ../shared/data/glue
+    python benchmarks/onnx_export.py --glue DATA/glue
 
 Speed is in CPU-seconds on one thread, with the two files taking each batch in turn, so other work on the machine
 affects both alike.

@@ -1,6 +1,6 @@
 """Training embedders and rerankers, through the real commands, beside sentence-transformers' trainer and BM25.
 
-    python benchmarks/search.py --data ../shared/data [--folder DIR] [CHECK ...]
+    python benchmarks/search.py --data DATA [--folder DIR] [CHECK ...]
 
 scores     BERT-Tiny trained on the SQuAD excerpt, in both and for each seed, scored on XQuAD and on all of SQuAD dev
 extras     what hard negatives and the size of the batch each add, on SQuAD dev

@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _data_keys(overrides: Mapping[str, str]) -> dict[str, Any]:
-    """From the --config.data.KEY=VALUE flags, which the readers' messages advise."""
+    """Returns the values of the --config.data.KEY=VALUE flags, which the readers' messages advise."""
     keys: dict[str, Any] = {}
     for dotted, text in overrides.items():
         section, _, key = dotted.partition(".")

@@ -1,4 +1,4 @@
-"""The config keys of fine-tuning, and their defaults. docs/fine-tuning.md explains each."""
+"""The config keys of fine-tuning, and their defaults. docs/config.md explains each."""
 
 import dataclasses
 from typing import Any
@@ -28,10 +28,9 @@ def defaults(kind: str = _USUAL_KIND, metric: str = "", glue: str = "", **data: 
     config = common_defaults()
     task = tasks.TASKS.get(kind)  # An unknown kind is refused later, since a flag may yet set another.
     settings: dict[str, Any] = {}
+    # Every config has the first three's keys, so that a flag can set the kind.
     for each in (TextSettings, SpanSettings, TaggingSettings, task.settings_class if task else TaskSettings):
-        settings |= dataclasses.asdict(
-            each()
-        )  # Every config has the first three's keys, so that a flag can set the kind.
+        settings |= dataclasses.asdict(each())
     del settings["max_length"]
     switches = {"score_overlap": bool(glue), "standardize_scores": not glue}
     config.update(

@@ -4,7 +4,7 @@
 
 The network is that of version 2, which has no dropout, and the schedule is the paper's. An uncased Unigram vocabulary
 of the original's size is learned from the corpus; `--config.data.vocab=albert/albert-base-v2` takes the released one.
-docs/objectives.md lists where this differs from the original.
+docs/pre-training.md lists where this differs from the original.
 """
 
 from ml_collections import ConfigDict

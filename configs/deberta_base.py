@@ -3,7 +3,7 @@
     python -m bertjax.train --config configs/deberta_base.py --workdir gs://BUCKET/deberta --config.data.corpus=CORPUS
 
 The exported encoder is that of microsoft/DeBERTa. The generator, the head on replaced tokens, the masks and the
-clipping are ELECTRA's and not the original's: docs/objectives.md lists each difference.
+clipping are ELECTRA's and not the original's: docs/pre-training.md lists each difference.
 
 The schedule, the betas and the loss's weight are the paper's as others report them: 500,000 steps of 8,192 rows, over
 160 GB of text. Those would read Wikipedia about 400 times, so the run is refused unless you give it more text or choose

@@ -3,7 +3,7 @@
     python -m bertjax.train --config configs/electra_small.py --workdir gs://BUCKET/electra_small
 
 The model is the discriminator. The generator, a quarter as wide, is exported to the workdir's generator/.
-docs/objectives.md lists where this differs from the original.
+docs/pre-training.md lists where this differs from the original.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,9 @@
     python -m bertjax.train --config configs/laptop.py --config.data.corpus=CORPUS
 
 The network is exactly BERT's. What differs from the paper is how it starts and trains: wired attention heads, short
-rows first, 30% masking, Muon, a z-loss and no dropout. docs/laptop.md has its scores, and the search that led to it.
+rows first, 30% masking, Muon, a z-loss and no dropout. docs/results.md has its scores.
+
+At this size, masked LM alone wore the wired heads away, and so did a rate of 8e-3. So keep next-sentence prediction.
 """
 
 from ml_collections import ConfigDict

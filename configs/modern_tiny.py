@@ -2,7 +2,7 @@
 
     python -m bertjax.train --config configs/modern_tiny.py --config.data.corpus=CORPUS
 
-docs/recipes.md compares it with the paper's recipe. No weights were released at this size; see modern_base.py.
+No weights were released at this size; see modern_base.py.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""Trains on a Cloud TPU slice, from its creation to its deletion. Needs Python 3.10 and gcloud; see docs/launcher.md.
+"""Trains on a Cloud TPU slice, from its creation to its deletion. Needs Python 3.10 and gcloud; see docs/cloud-tpu.md.
 
 python launch/tpu.py up large --tpu v4-128 --zone us-central2-b --project my-project --spot \\
     --config configs/large.py --workdir gs://my-bucket/large

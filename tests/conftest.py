@@ -1,24 +1,36 @@
+import gc
 import os
 import signal
-import tempfile
+from pathlib import Path
 
 # Before JAX or TensorFlow loads, and inherited by every command that a test starts.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3")
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
-if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # Compiling is most of the tests' time, so they share one cache.
-    _cache = tempfile.TemporaryDirectory(prefix="bertjax-tests-")
-    os.environ.update(JAX_COMPILATION_CACHE_DIR=_cache.name, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2")
+# Compiling is much of the tests' time. So all workers, commands and later runs share one cache, until `--cache-clear`.
+COMPILED = Path(__file__).resolve().parents[1] / ".pytest_cache/d/compiled"
+os.environ.update(JAX_COMPILATION_CACHE_DIR=str(COMPILED), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
 os.environ.pop("BERTJAX_WORKDIR", None)
 # A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-from pathlib import Path  # noqa: E402
+gc.set_threshold(100_000)
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_sessionstart(session):
+    from bertjax.system import cache
+
+    if not hasattr(session.config, "workerinput"):
+        cache.drop_damaged_programs(COMPILED)  # Some tests kill a command, perhaps as it writes one.
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector off the libraries' objects. Tracing makes it run very often."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,8 @@ import re
 import subprocess
 import sys
 
+import bertjax
+from bertjax import extend
 from bertjax.__main__ import COMMANDS
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -21,6 +23,7 @@ ORDER = (
     "errors system text model data training interop objectives tasks inference pretraining finetuning planning "
     "reporting evaluating config task_config checking fitting extend"
 ).split()
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 FRAMEWORK_HOMES = {
     "tensorflow": ("system.runtime", "data.", "interop.tf1"),
     "flax": ("model.",),
@@ -107,7 +110,7 @@ def test_tensorflow_loads_only_when_it_is_used():
 
 
 def test_the_worked_example_runs_as_written():
-    results = doctest.testfile(str(ROOT / "docs/example.md"), module_relative=False)
+    results = doctest.testfile(str(ROOT / "CONTRIBUTING.md"), module_relative=False)
     assert results.attempted > 10 and not results.failed
 
 
@@ -117,7 +120,7 @@ def anchors(page):
 
 
 def test_links_and_paths_in_the_manual_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+    for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
             file = page.parent / target if target else page
             assert file.exists(), (page.name, target)
@@ -130,3 +133,13 @@ def test_no_public_class_name_is_used_twice():
     trees = (ast.parse(file.read_text()) for file in SOURCES.values())
     names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    names = [*bertjax.__all__, *bertjax.config.__all__, *extend.__all__]
+    assert [name for name in names if not re.search(rf"[`. ]{name}\b", page)] == []
+
+
+def test_no_page_names_a_folder_that_users_lack():
+    assert [page.name for page in PAGES if "../shared" in page.read_text()] == []

@@ -107,7 +107,7 @@ def _judge(phase_number: int, rate: float, step_seconds: float | None) -> CheckR
 
 @contextlib.contextmanager
 def _without_progress_lines() -> Iterator[None]:
-    """They would speak of a corpus and a store that are not the user's."""
+    """Silences progress lines, which would speak of a corpus and a store that are not the user's."""
     log = logging.getLogger("bertjax")
     level = log.level
     log.setLevel(logging.WARNING)

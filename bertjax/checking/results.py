@@ -79,7 +79,7 @@ def together(parts: Sequence[CheckResult]) -> CheckResult:
 
 
 def worst_of_hosts(by_host: Sequence[CheckResult]) -> CheckResult:
-    """It names the hosts that found it, unless all did."""
+    """Returns the worst of the hosts' results. It names the hosts that found it, unless all did."""
     worst = max(by_host, key=lambda finding: _BEST_TO_WORST.index(finding.status))
     alike = [str(host) for host, finding in enumerate(by_host) if finding.status == worst.status]
     if len(alike) == len(by_host):

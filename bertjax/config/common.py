@@ -17,7 +17,10 @@ _CHOICES = {"precision": ("auto", *PRECISIONS), "layers": ("auto", "scanned", "u
 
 
 def run_settings(config: ConfigDict) -> RunSettings:
-    """Call it first: it also checks that every number of the config is in range."""
+    """Returns the settings that every run has.
+
+    Call it first: it also checks that every number of the config is in range.
+    """
     _check_numbers(config)
     for key, choices in _CHOICES.items():
         if config[key] not in choices:

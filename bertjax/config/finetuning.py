@@ -63,7 +63,10 @@ def _sweep(config: ConfigDict, folder: files.Path | None) -> Sweep:
 
 
 def _sweep_with(given: ConfigDict, worked_out: Mapping[str, Any]) -> Sweep:
-    """Until the run has worked out the unset keys, the paper's values stand in, so that the rest can be checked."""
+    """Returns the checked settings of each trial.
+
+    Until the run has worked out the unset keys, the paper's values stand in, so that the rest can be checked.
+    """
     config = copy.deepcopy(given)
     chosen = keys.chosen_by_user(config)
     papers = stock("finetune/sst2.py")

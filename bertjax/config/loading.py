@@ -55,7 +55,7 @@ def _stock_folder() -> pathlib.Path:
 
 
 def _find(file: str) -> pathlib.Path:
-    """`configs/NAME.py` means the shipped config if there is no such file here."""
+    """Returns a config's path. `configs/NAME.py` means the shipped config if there is no such file here."""
     path = pathlib.Path(file).expanduser()
     if not path.is_file() and path.parts[:1] == ("configs",):
         path = _stock_folder().joinpath(*path.parts[1:])
@@ -74,8 +74,9 @@ def _run_shipped(path: pathlib.Path, argument: str) -> ConfigDict:
 
 
 def _mark_values_of_namesake(config: ConfigDict, path: pathlib.Path, argument: str) -> None:
-    """In a copy of a shipped config, only the values that differ from the original's are the user's choices.
+    """Marks as shipped the values that a config shares with the shipped config of its name.
 
+    In a copy of a shipped config, only the values that differ from the original's are the user's choices.
     A clone's configs/ are such copies too, when the package is installed elsewhere.
     """
     namesake = next((file for file in _stock_folder().rglob("*.py") if file.name == path.name), None)

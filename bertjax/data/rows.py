@@ -80,7 +80,7 @@ def arrays(rows: Sequence[Sequence[Example]], count: int, layout: Layout) -> dic
 
 
 def unpack(values: np.ndarray, examples: Sequence[Example]) -> list[np.ndarray]:
-    """Each example's share of one row's values [length, ...]."""
+    """Returns each example's share of one row's values [length, ...]."""
     ends = np.cumsum([example.length for example in examples])
     *shares, _padding = np.split(values, ends)
     return shares

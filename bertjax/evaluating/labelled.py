@@ -157,7 +157,7 @@ def _or_plainly(columns: str, plain_name: str) -> str:
 
 
 def _files_of(run: RecordedRun | None) -> set[str]:
-    """Where a run's data is, for each split and as a whole. Empty if it is not to be found from here."""
+    """Returns the paths of a run's data and of each split, or none if they cannot be found from here."""
     if run is None:
         return set()
     try:

@@ -26,7 +26,7 @@ class Blanked(NamedTuple):
 
 
 def examples(passages: Iterable[Sequence[str]], tokenizer: Tokenizer, length: int) -> Iterator[Example]:
-    """Each passage's sentences end to end, cut into examples of up to `length` tokens. No piece is left out."""
+    """Yields each passage cut into examples of up to `length` tokens. No piece is left out."""
     room = tokenizer.template.room(length, is_pair=False)
     for sentences in passages:
         ids = tokenizer.encode(" ".join(sentences)).ids
@@ -48,7 +48,7 @@ def masked(example: Example, tokenizer: Tokenizer) -> Blanked:
 
 
 def shifted(example: Example) -> Blanked:
-    """For a left-to-right model: nothing is hidden, and each piece of the text is predicted at the token before it."""
+    """Returns a left-to-right model's question: nothing is hidden, and each token predicts the next."""
     positions = np.arange(max(example.first.start, 1), example.first.stop)
     return Blanked(example, positions - 1, np.array(example.input_ids)[positions])
 

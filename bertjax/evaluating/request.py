@@ -39,7 +39,7 @@ class Evaluation(Protocol):
 
     @property
     def OPTIONS(self) -> tuple[str, ...]:
-        """Those of `EvaluationRequest.options` that it takes."""
+        """Returns the names of the `EvaluationRequest.options` that this kind of evaluation takes."""
 
     def applies(self, model: Model, request: EvaluationRequest) -> bool: ...
 

@@ -161,7 +161,7 @@ def _data(request: EvaluationRequest) -> ReadOptions:
 
 
 def _form(data: ReadOptions) -> pair_files.Form | None:
-    """None for anything else, whose own reader will say what is wrong with it."""
+    """Returns the form of a file of pairs, or None for any other file, whose reader will say what is wrong."""
     try:
         return pair_files.form_of(sources.single(data), data)
     except UserError:

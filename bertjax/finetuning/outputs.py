@@ -38,7 +38,7 @@ class Outputs:
     data: Splits
 
     def names(self) -> list[str]:
-        """Of all the files, from `folder`, in the order in which they are written."""
+        """Returns the names of all the files, from `folder`, in the order in which they are written."""
         return [*(name for split in self.data.evaluated for name in self._names_of(split)), RESULTS, PREDICTED]
 
     def write(self, predictions: Mapping[str, Sequence[Prediction]], results: Results, baselines: Baselines) -> None:
@@ -110,7 +110,7 @@ def write_trained_on(folder: files.Path, task: Task, cases: Iterable[Any]) -> No
 
 
 def read_trained_on(folder: files.Path) -> set[str] | None:
-    """None for a run that has not finished, or that an earlier release made."""
+    """Returns the hashes of a run's training examples, or None if it is unfinished or did not store them."""
     file = folder / TRAINED_ON
     return {line for _, line in files.read_lines(file)} if file.exists() else None
 

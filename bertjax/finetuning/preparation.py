@@ -121,7 +121,7 @@ def check_coverage(task: Task, cases: Sequence[Any], tokenizer: Tokenizer) -> No
 
 
 def initial_params(start: Bundle, task: SavedTask, network: TaskNetwork, shapes: Params, seed: int) -> Params:
-    """Each part of `start` that fits, and random ones for the rest. `task` is the one to be learned.
+    """Returns the parts of `start` that fit `task`, and random parameters for the rest.
 
     A trained output layer is kept for the same kind of task with the same labels, so that training can go in stages.
     """
@@ -155,7 +155,7 @@ def initial_params(start: Bundle, task: SavedTask, network: TaskNetwork, shapes:
 
 
 def _fingerprints_in(place: workdir.Workdir) -> list[str]:
-    """Those that the run or sweep in a workdir began with. A start that came to nothing binds no later one."""
+    """Returns the fingerprints that a workdir's run or sweep began with, if it has made progress."""
     stored = place.stored_config()
     has_work = place.has_progress() or (place.path / TRIALS).exists()
     return list(stored["fingerprints"].values()) if stored and has_work else []

@@ -35,7 +35,7 @@ def publish(trial: Outputs, place: Workdir, summary: Mapping[str, Any]) -> None:
 
 
 def stored_summary(place: Workdir) -> dict[str, Any]:
-    """Empty until a sweep has ended."""
+    """Returns the sweep's stored summary, which is empty until it has ended."""
     return files.read_json(place.path / SUMMARY) if files.has_content(place.path / SUMMARY) else {}
 
 

@@ -178,7 +178,7 @@ class _FineTuning:
         hosts.first(lambda: huggingface.save(dataclasses.replace(self._bundle(trained), history=history), folder))
 
     def exported_params(self, folder: files.Path) -> Params:
-        """On the devices again. Unlike the last checkpoint, which users often delete, they are sure to be there."""
+        """Puts the exported weights on the devices. Users often delete the last checkpoint, but not these."""
         params = task_classes.unfold_scale(loader.load(folder).params, self.setup.score_scale)
         return state.put(parameters.resize_vocabulary(params, self.network.config.padded_vocab_size), self.mesh)
 
@@ -198,7 +198,7 @@ class _FineTuning:
         return self.task.exported(bundle)
 
     def _for_the_card(self, results: Results) -> Change:
-        """It has only the dev scores, since a finished run may be given other test data."""
+        """Returns the card's entry for this run. It has only dev scores, since the test data may change."""
         trial = self.trial
         recipe = {
             "task": self.inputs.spec.task.kind,
@@ -244,7 +244,7 @@ class _FineTuning:
 
     @property
     def _eval_every(self) -> int:
-        """`keep_best` needs steps to choose among, so it takes the end of each epoch unless told otherwise."""
+        """Returns the steps between evaluations. `keep_best` needs some, so by default it takes an epoch."""
         if not self.trial.keep_best or self.trial.run.eval_every:
             return self.trial.run.eval_every
         epoch, steps = math.ceil(len(self._items) / self.trial.batch_size), self._batches.steps

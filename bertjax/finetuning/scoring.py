@@ -45,11 +45,11 @@ class Scorer:
         return {"eval": self.data.score(self.spec.task, "dev", self._dev)}
 
     def forget(self) -> None:
-        """For when the parameters to be written are not those of the last evaluation."""
+        """Drops the last evaluation, when the parameters to be written are not the ones that it scored."""
         self._dev = None
 
     def dev_scores(self, params: Params) -> dict[str, float]:
-        """Those of the last evaluation, or of a new one if that is forgotten."""
+        """Returns the last evaluation's dev scores, or evaluates again if that was dropped."""
         return self.evaluate(params)["eval"] if self._dev is None else self.data.score(self.spec.task, "dev", self._dev)
 
     def write_outputs(self, params: Params, outputs: Outputs, baselines: Baselines) -> Results:
@@ -75,7 +75,7 @@ class Scorer:
         return self.spec.task.predict(self.data.cases[split], [predictor])
 
     def _logits(self, params: Params, examples: Sequence[Example]) -> list[np.ndarray]:
-        """As the exported model will give them."""
+        """Returns the logits as the exported model will give them."""
         outputs, scale = self.runner.run(self.forward, params, examples), self.setup.score_scale
         return [output * scale.deviation + scale.mean for output in outputs] if scale else outputs
 

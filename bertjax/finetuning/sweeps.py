@@ -65,7 +65,7 @@ def summarise_seeds(trials: Sequence[Trial], results: Mapping[str, Results]) -> 
 
 
 def _sweep(sweep: Sweep, folder: files.PathLike) -> Results:
-    """Each trial has a workdir in trials/, unless it is the only one. The best one's outputs are copied up."""
+    """Runs each trial in trials/, unless it is the only one, and copies the best one's outputs up."""
     trackers.check(sweep.trials[0].run.trackers)
     sweep, inputs = preparation.prepare(sweep, folder)
     # The grid is no part of a trial, so that it may grow or shrink around the finished ones.
@@ -277,7 +277,7 @@ def _other_tasks(glue: Glue, place: workdir.Workdir) -> dict[str, tuple[str, str
 
 
 def _table(model: str, columns: Mapping[str, _Column], results: Mapping[str, Results]) -> str:
-    """As the paper's Table 1, in whose average MNLI's two sets each count once."""
+    """Returns the scores laid out as the paper's Table 1, whose average counts both of MNLI's sets."""
     header, cells, all_scores = [], [], []
     for name, (title, metric) in columns.items():
         scores = [100 * found[metric] for split, found in results.get(name, {}).items() if "dev" in split]

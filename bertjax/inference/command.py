@@ -243,7 +243,7 @@ def _with_ids(results: Iterable[Prediction], inputs: Iterable[Input]) -> Iterato
 
 @functools.lru_cache(16)
 def _place_of_id(header: Header) -> int | None:
-    """Of a column such as id, ID or _id. With several, only one that is called just that is sure to be meant."""
+    """Returns the index of a column such as id, ID or _id. Of several, only one called id counts."""
     places = [place for place, name in enumerate(header.written) if column_key(name) == "id"]
     if len(places) > 1:
         places = [place for place in places if header.written[place] == "id"]

@@ -139,7 +139,7 @@ class Model:
         return chosen.stream(self, from_values(inputs), **options)
 
     def embed(self, inputs: Iterable[Any], **options: Any) -> np.ndarray:
-        """[inputs, width], in float32."""
+        """Returns a float32 vector for each input, as one array [inputs, width]."""
         vectors = [result["embedding"] for result in self.stream(inputs, "embed", **options)]
         chosen = settings_for(self.bundle, options.get("pooling"), width=options.get("width"))
         return np.array(vectors, np.float32).reshape(-1, chosen.width(self.config.hidden_size))

@@ -78,7 +78,7 @@ def write(bundle: Bundle, destination: files.PathLike, int8: bool = False) -> No
 
 
 def choose_outputs(bundle: Bundle, network: Network) -> dict[str, OnnxOutput]:
-    """By the names that transformers and sentence-transformers give them."""
+    """Returns a model's ONNX outputs, by the names that transformers and sentence-transformers give them."""
     config, params, embedding = bundle.config, bundle.params, bundle.embedding
     if bundle.task:
         head = tasks.of_model(bundle).head(bundle.task.labels)
@@ -221,14 +221,14 @@ class _Probe:
             log.info("%s: %s is within %.1g of ours on padded batches.", model_file.FLOAT32, name, difference)
 
     def relative_errors(self, file: pathlib.Path) -> dict[str, float]:
-        """For each output, the size of its errors as a share of its own size."""
+        """Returns for each output the size of its errors, as a share of its own size."""
         return {
             name: float(np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-12))
             for name, (found, expected) in self._compare(file).items()
         }
 
     def _compare(self, file: pathlib.Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """For each output, all the file's values and all of ours, without padding, over two shapes of batch."""
+        """Returns for each output the file's values and ours, without padding, over two shapes of batch."""
         run = model_file.open_session(file)
         batches = [self._examples, self._examples[:1]]
         results = [run(padded_batch(examples, self.bundle.tokenizer.pad_id)) for examples in batches]

@@ -99,7 +99,7 @@ class Runner:
     def run(
         self, forward: Forward, params: Params, examples: Sequence[Example], plan: Plan = one_shape
     ) -> list[np.ndarray]:
-        """Each example's output, in order: [...] if the head pools, else [its length, ...].
+        """Returns each example's output, in order: [...] if the head pools, else [its length, ...].
 
         The parameters are on the mesh. Every host calls it with the same examples, and gets all the outputs.
         """
@@ -215,5 +215,5 @@ class Network:
 
 
 def _widened(output: jax.Array) -> jax.Array:
-    """NumPy has no bfloat16 of its own."""
+    """Returns outputs with float32 for bfloat16, which NumPy lacks."""
     return output.astype(jnp.float32) if output.dtype == jnp.bfloat16 else output

@@ -287,7 +287,10 @@ def _run(bundle: Bundle, is_pair: bool, nesting: int = 1) -> str:
 
 
 def _cut(room: int) -> str:
-    """`rows.lay_out`'s rule. If both texts are long, transformers may give the odd place to the other one."""
+    """Returns the example's lines that cut a text or pair to the model's length.
+
+    `rows.lay_out`'s rule. If both texts are long, transformers may give the odd place to the other one.
+    """
     return _code(f"""
         def cut(text, text_pair):
             first, second = pieces(text), pieces(text_pair)

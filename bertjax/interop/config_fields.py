@@ -32,7 +32,7 @@ BERT_FIELDS = (*ORIGINAL_FIELDS, "layer_norm_eps")
 
 
 def settings_in(fields: Fields, names: tuple[str, ...]) -> ModelFields:
-    """Those of the named fields that a file has."""
+    """Returns those of the named fields that a file has."""
     return {name: fields[name] for name in names if name in fields}
 
 
@@ -41,7 +41,7 @@ def fields_of(config: ModelConfig, names: tuple[str, ...]) -> Fields:
 
 
 def model_config(settings: ModelFields, fields: Fields, source: object) -> ModelConfig:
-    """From the `settings` that a format's own fields give, and what our key adds. Messages call the file `source`."""
+    """Returns the config that a format's own `settings` and our key give. Messages call the file `source`."""
     added = fields.get(OUR_KEY, {}).get("model", {})
     try:
         return ModelConfig(**(settings | added))

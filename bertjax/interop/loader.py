@@ -114,7 +114,7 @@ def find_onnx(model: files.PathLike) -> OnnxFile | None:
 
 
 def weights_folder(model: files.PathLike) -> files.Path:
-    """Where a MODEL's safetensors files are, if it has any."""
+    """Returns the folder of a MODEL's safetensors files, if it has any."""
     model = os.fspath(model)
     return _with_weight_files(_locate(model), model)
 

@@ -46,7 +46,10 @@ def read(folder: files.Path, hub_name: str | None) -> History:
 
 
 def write(bundle: Bundle, folder: files.Path, form: str = "huggingface", outputs: Sequence[str] = ()) -> None:
-    """`form` is the folder's format, and `outputs` are those of an ONNX file."""
+    """Writes a model's card.
+
+    `form` is the folder's format, and `outputs` are those of an ONNX file.
+    """
     sections = [
         _metadata(bundle, form),
         _summary(bundle),
@@ -77,7 +80,7 @@ def _stored_history(metadata: str, file: files.Path) -> History | None:
 
 
 def _metadata(bundle: Bundle, form: str) -> str:
-    """YAML, of which JSON is a part. It names no licence: that is for the model's owner to choose."""
+    """Returns the card's YAML header. It names no licence: that is for the model's owner to choose."""
     fields: dict[str, Any] = {"tags": ["bertjax"]}
     if form == "huggingface" and families.model_problem(bundle) is None:
         fields["library_name"] = "sentence-transformers" if _is_embedder(bundle) else "transformers"
@@ -159,7 +162,7 @@ def _usage(bundle: Bundle, form: str) -> list[str]:
 
 
 def _text_examples(bundle: Bundle) -> list[list[str]]:
-    """Those of a reranker, an embedder or a masked-LM model. Any other model gets none."""
+    """Returns the card's examples for a reranker, an embedder or a masked LM, and none for other models."""
     if bundle.task:
         return card_examples.of_a_reranker(bundle) if card_examples.is_a_reranker(bundle) else []
     if bundle.embedding:
@@ -194,7 +197,7 @@ def _escaped(text: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """For our own words, which may come back edited. Whatever could be markup becomes a question mark."""
+    """Returns a text with question marks for whatever could be markup. A card may come back edited."""
     return re.sub(r"[^\w .,'/-]", "?", text)
 
 

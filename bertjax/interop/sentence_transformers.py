@@ -24,7 +24,7 @@ RARE_PATTERNS = ("sentence_*_config.json", "*Dense/config.json", "*Dense/model.s
 _OLD_LIMITS = [
     f"sentence_{name}_config.json" for name in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-_KNOWN_MODULES = ("Transformer", "Pooling", "DenseStep", "Normalize")
+_KNOWN_MODULES = ("Transformer", "Pooling", "Dense", "Normalize")
 _KNOWN_ORDER = re.compile(r"Transformer Pooling( Dense)*( Normalize)?")
 # In the order in which sentence-transformers joins them.
 _POOLINGS = {
@@ -87,7 +87,7 @@ def read_embedding(folder: files.Path, hidden_size: int) -> Embedding | None:
             pooling_fields = read_fields(file, required=True)
         elif module.name == "Normalize":
             problems += unfollowed(read_fields(file), _ON_THE_EMBEDDING) if module.path else []
-        elif module.name == "DenseStep":
+        elif module.name == "Dense":
             if problem := _dense_problem(file.parent):
                 problems.append(f"a Dense module {problem}")
             else:
@@ -119,7 +119,7 @@ def write_embedding(embedding: Embedding, folder: files.Path, width: int) -> Non
     modules = [Module("Transformer", ""), Module("Pooling", "1_Pooling")]
     files.write_json(folder / POOLING, {"word_embedding_dimension": width} | _pooling_fields(embedding))
     for layer in embedding.dense:
-        modules.append(Module("DenseStep", f"{len(modules)}_Dense"))
+        modules.append(Module("Dense", f"{len(modules)}_Dense"))
         _write_dense(layer, folder / modules[-1].path)
     if embedding.normalize:
         modules.append(Module("Normalize", f"{len(modules)}_Normalize"))
@@ -145,9 +145,9 @@ def is_complete(folder: files.Path) -> bool:
         return False
     needed = [LIMITS]
     for module in read_modules(folder):
-        if module.name in ("Pooling", "DenseStep"):
+        if module.name in ("Pooling", "Dense"):
             needed.append(f"{module.path}/config.json")
-        if module.name == "DenseStep":
+        if module.name == "Dense":
             needed.append(f"{module.path}/{tensors.WEIGHTS}")
     return all(files.has_content(folder / name) for name in needed)
 
@@ -171,7 +171,7 @@ def read_limits(folder: files.Path) -> dict[str, Any]:
 
 
 def read_max_length(folder: files.Path) -> int | None:
-    """None if it is the tokenizer's, where newer releases keep it."""
+    """Returns a folder's `max_seq_length`, or None if it is the tokenizer's, as in newer releases."""
     return _positive(read_limits(folder), "max_seq_length", folder)
 
 
@@ -189,7 +189,7 @@ def read_prompts(folder: files.Path) -> tuple[dict[str, str], str | None]:
 
 
 def read_modules(folder: files.Path) -> list[Module]:
-    """In order, without dropout, which does nothing in prediction."""
+    """Returns a folder's modules in order, without dropout, which does nothing in prediction."""
     modules = []
     try:
         for listed in files.read_json(folder / MODULES) if (folder / MODULES).exists() else []:
@@ -249,7 +249,7 @@ def read_cross_encoder(folder: files.Path) -> CrossEncoder | None:
 
 
 def cross_encoder_fields(settings: CrossEncoder) -> dict[str, Any]:
-    """For config.json, where every release finds the activation."""
+    """Returns the fields of config.json in which every release finds a CrossEncoder's activation."""
     if settings.activation is None:
         return {}
     return {_OLDEST_KEY: settings.activation, _OLDER_KEY: {"activation_fn": settings.activation}}
@@ -327,7 +327,10 @@ def _module_problems(modules: list[Module]) -> list[str]:
 
 
 def _poolings(fields: dict[str, Any]) -> list[str]:
-    """Newer releases name one pooling or list several. Older ones have a switch for each."""
+    """Returns the poolings that a module's config asks for.
+
+    Newer releases name one pooling or list several. Older ones have a switch for each.
+    """
     if chosen := fields.get("pooling_mode"):
         return list(map(str, chosen)) if isinstance(chosen, list) else [str(chosen)]
     switched_on = [key for key, is_on in fields.items() if key.startswith("pooling_mode_") and is_on]

@@ -41,7 +41,7 @@ class Exported(NamedTuple):
 
 
 def flatten(params: Mapping[str, Any]) -> Arrays:
-    """As `model.parameters.flatten`, which would cost every conversion an import of JAX and Flax."""
+    """Returns the arrays by their paths. `model.parameters.flatten` would cost an import of JAX and Flax."""
     flat: Arrays = {}
     for name, value in params.items():
         if isinstance(value, Mapping):

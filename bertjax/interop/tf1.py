@@ -51,7 +51,7 @@ def beside(prefix: files.Path, name: str) -> files.Path:
 
 
 def read_config(fields: Fields, source: object) -> ModelConfig:
-    """From the content of bert_config.json. Messages call the file `source`."""
+    """Returns the config that bert_config.json gives. Messages call the file `source`."""
     settings = _DEFAULTS | config_fields.settings_in(fields, config_fields.BERT_FIELDS)
     return config_fields.model_config(settings, fields, source)
 

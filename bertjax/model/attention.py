@@ -138,7 +138,7 @@ with_fast_gradient.defvjp(_forward, _backward)
 
 
 def highest_scores(scores: jax.Array) -> jax.Array:
-    """Each query's, [rows, queries, heads], from [rows, heads, queries, keys].
+    """Returns each query's highest score, [rows, queries, heads], from [rows, heads, queries, keys].
 
     An accelerator's compiler takes it from the softmax's own maximum, at no cost. With a second use of that one, a CPU
     would no longer run the softmax as one routine, and would round differently. So there it is written as a minimum.

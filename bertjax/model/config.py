@@ -91,7 +91,7 @@ class ModelConfig:
 
     @property
     def position_rows(self) -> int:
-        """Of the learned table, or 0 if there is none."""
+        """Returns the number of rows in the learned position table, or 0 if there is none."""
         if self.rotary or not self.absolute_positions:
             return 0
         return self.position_offset + self.max_position_embeddings
@@ -218,7 +218,7 @@ class HeadOptions:
 
 
 def _check_number(name: str, value: Any, kind: Any) -> None:
-    """`kind` is `int` or `float`. An int will do for a float."""
+    """Refuses a field that is out of range. `kind` is `int` or `float`, and an int will do for a float."""
     is_probability = name.endswith("_prob")
     may_be_zero = is_probability or name in _MAY_BE_ZERO
     is_number = isinstance(value, int | kind)

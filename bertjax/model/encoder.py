@@ -159,7 +159,7 @@ def _inputs(batch: Batch) -> Batch:
 
 
 def _new_layers(config: ModelConfig, key: jax.Array) -> Any:
-    """Every layer's parameters, stacked. Flax finds their shapes by running a block on one token."""
+    """Returns every layer's parameters, stacked. Flax finds their shapes by running a block on one token."""
     token = jnp.zeros((1, 1, config.hidden_size))
     hidden = Hidden(residual=token, normed=token)
     context = Context({name: jnp.zeros((1, 1), jnp.int32) for name in INPUTS})

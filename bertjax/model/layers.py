@@ -14,13 +14,7 @@ import jax.numpy as jnp
 
 from bertjax.model import dropout
 from bertjax.model.config import ModelConfig
-from bertjax.model.products import (
-    _narrow_dense,
-    _narrow_dense_backward,
-    _narrow_dense_forward,
-    dense_product,
-    stored_for_backward,
-)
+from bertjax.model.products import dense_product, stored_for_backward
 
 Batch = Mapping[str, jax.Array]
 
@@ -48,7 +42,10 @@ _gelu.defvjp(_gelu_forward, _gelu_backward)
 
 
 def _gelu_erf(values: jax.Array) -> jax.Array:
-    """JAX computes it by erfc. With the quicker erf, ModernBERT's logits are four times as far from exact ones."""
+    """Returns the exact GELU.
+
+    JAX computes it by erfc. With the quicker erf, ModernBERT's logits are four times as far from exact ones.
+    """
     return jax.nn.gelu(values.astype(jnp.float32), approximate=False).astype(values.dtype)
 
 
@@ -173,6 +170,3 @@ def gather(values: jax.Array, positions: jax.Array | None) -> jax.Array:
         one_hot = jax.nn.one_hot(positions, values.shape[1], dtype=values.dtype)
         return jnp.einsum("bnl,bl...->bn...", one_hot, values)
     return jax.vmap(lambda row, places: row.at[places].get(mode="promise_in_bounds"))(values, positions)
-
-
-_narrow_dense.defvjp(_narrow_dense_forward, _narrow_dense_backward)

@@ -35,7 +35,7 @@ class Pattern(struct.PyTreeNode):
     every_place: bool = struct.field(pytree_node=False, default=False)  # The queries too are the whole row, in order.
 
     def visible(self, same_example: jax.Array, distance: jax.Array) -> jax.Array:
-        """For any block of (query, key) pairs. `distance` is the query's place less the key's."""
+        """Whether each query of a block sees each key. `distance` is the query's place less the key's."""
         visible = same_example
         if self.causal:
             visible &= distance >= 0

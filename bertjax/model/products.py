@@ -55,6 +55,9 @@ def _narrow_dense_forward(inputs: jax.Array, kernel: jax.Array) -> tuple[jax.Arr
     return _narrow_dense(inputs, kernel), (inputs, kernel)
 
 
+_narrow_dense.defvjp(_narrow_dense_forward, _narrow_dense_backward)
+
+
 def _as_matrix(values: jax.Array) -> jax.Array:
-    """On a CPU, a kernel's gradient that is summed over two axes is laid out so that it runs at half speed."""
+    """Flattens the leading axes. On a CPU, a kernel's gradient that is summed over two runs at half speed."""
     return values.reshape(-1, values.shape[-1])

@@ -36,7 +36,10 @@ class Tally(NamedTuple):
         return cls(no_logits, _unless_finite(embedded, 0))
 
     def after_layer(self, layer: Any, highest: jax.Array, is_real: jax.Array, output: jax.Array) -> "Tally":
-        """`highest` is that of `attention.attend_with_highest`, and `is_real` [rows, queries] is False at padding."""
+        """Returns the tally with one more layer's readings.
+
+        `highest` is that of `attention.attend_with_highest`, and `is_real` [rows, queries] is False at padding.
+        """
         largest = jnp.where(is_real[..., None], jax.lax.stop_gradient(highest), -jnp.inf).max(axis=1)
         return Tally(
             jnp.maximum(self.max_attention_logit, largest),
@@ -49,12 +52,12 @@ class Tally(NamedTuple):
 
 
 def apply(network: nn.Module, params: Any, *arguments: Any, **options: Any) -> tuple[Any, Readings]:
-    """`network.apply`, and the readings of the one encoder that it runs."""
+    """Returns the result of `network.apply`, and the readings of the one encoder that it runs."""
     outputs, sown = network.apply({"params": params}, *arguments, mutable=COLLECTION, **options)
     (readings,) = jax.tree.leaves(sown, is_leaf=lambda node: isinstance(node, Readings))
     return outputs, readings
 
 
 def _unless_finite(normed: jax.Array, index: Any) -> jax.Array:
-    """`index` for each row that is not finite. A norm spreads such a value to all its features, so one will do."""
+    """Returns `index` for each row that is not finite. A norm spreads that to all features, so one will do."""
     return jnp.where(jnp.isfinite(normed[..., 0]).all(axis=1), _NOWHERE, index).astype(jnp.int32)

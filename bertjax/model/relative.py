@@ -50,7 +50,10 @@ def bias(
     to_query: Projection,
     to_key: Projection,
 ) -> jax.Array:
-    """[rows or 1, heads, queries, keys]. `to_query` and `to_key` are the layer's own dense layers."""
+    """Returns what relative positions add to the attention scores.
+
+    [rows or 1, heads, queries, keys]. `to_query` and `to_key` are the layer's own dense layers.
+    """
     _, length, heads, size = key.shape
     pair_buckets = _buckets(config, query_places, length)
     if config.relative_attention == "scalar":
@@ -89,7 +92,7 @@ def _disentangled_bias(
 
 
 def bucket_of_each_distance(config: ModelConfig) -> np.ndarray:
-    """For the query's place less the key's, from `-relative_distance` to `relative_distance`.
+    """Returns the bucket of each query's place less a key's, from `-relative_distance` to plus that.
 
     It is worked out on the host, so that a device's rounding of a logarithm cannot move a bucket's edge.
     """
@@ -111,6 +114,6 @@ def bucket_of_each_distance(config: ModelConfig) -> np.ndarray:
 
 
 def _log_steps(sizes: np.ndarray, start: int, end: int, steps: int) -> np.ndarray:
-    """Where each size lies on a logarithmic scale that reads 0 at `start` and `steps` at `end`."""
+    """Returns where each size lies on a logarithmic scale that reads 0 at `start` and `steps` at `end`."""
     found = steps * np.log(np.maximum(sizes, start) / start) / np.log(end / start)
     return found.round(9)  # A size on a bucket's edge gives a whole number.

@@ -99,7 +99,7 @@ class Stack:
 
     @property
     def _period(self) -> int:
-        """After this many layers, the order of global and local ones repeats. A scan's body is one period."""
+        """Returns after how many layers the order of global and local ones repeats. That is a scan's body."""
         return self.config.global_every if self.config.local_window else 1
 
     def _scanned_layers(self, last_is_apart: bool) -> int:
@@ -141,7 +141,10 @@ class Stack:
         return self._from_carry(carry)
 
     def _to_carry(self, hidden: Hidden) -> Any:
-        """Post-norm's two hidden states are one array, which a scan would store twice."""
+        """Returns the hidden states as the scan carries them.
+
+        Post-norm's two hidden states are one array, which a scan would store twice.
+        """
         return hidden if self.config.pre_norm else (hidden.normed, hidden.tally)
 
     def _from_carry(self, carry: Any) -> Hidden:

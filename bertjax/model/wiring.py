@@ -70,7 +70,10 @@ def _separate_the_embeddings(embeddings: Params, config: ModelConfig) -> None:
 
 
 def _wire_the_matching_head(layers: Params, config: ModelConfig) -> None:
-    """Equal queries and keys score highest where the pieces are equal. The head's first feature is about the texts."""
+    """Sets a head so that it finds a piece of one text again in the other.
+
+    Equal queries and keys score highest where the pieces are equal. The head's first feature is about the texts.
+    """
     own = _features_of(_MATCHING_HEAD, config)
     query, key, value = (layers[name]["kernel"][0, :, own] for name in ("query", "key", "value"))
     output = layers["attention_output"]["kernel"][0, own]
@@ -100,7 +103,7 @@ def _wire_a_neighbour_head(layers: Params, config: ModelConfig, head: int, dista
 
 
 def _is_of_the_piece(config: ModelConfig) -> np.ndarray:
-    """bool [hidden]"""
+    """Returns bool [hidden]: which features stand for the piece."""
     features = np.arange(config.hidden_size)
     return (features > _FOUND_IN) & (features < config.hidden_size - config.head_size)
 

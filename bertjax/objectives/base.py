@@ -32,12 +32,12 @@ class Companion:
 
     @functools.cached_property
     def params(self) -> Params:
-        """NumPy, with the padded vocabulary."""
+        """Returns its NumPy parameters, with the padded vocabulary."""
         return parameters.resize_vocabulary(self.load(), self.config.padded_vocab_size)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of its weights and its network. Fields at their defaults are left out, so a new field changes nothing."""
+        """Returns a hash of its weights and its network's fields, without those at their defaults."""
         defaults = dataclasses.asdict(ModelConfig())
         own = {name: value for name, value in dataclasses.asdict(self.config).items() if value != defaults[name]}
         network = zlib.crc32(json.dumps(own, sort_keys=True).encode())
@@ -76,7 +76,7 @@ class Objective(abc.ABC):
 
     @property
     def z_loss(self) -> float:
-        """For `Loss.z_loss`. An objective with a softmax over the vocabulary lists that key in `keys`."""
+        """Returns `Loss.z_loss`. An objective with a softmax over the vocabulary lists that key in `keys`."""
         return self.options.get("z_loss", 0.0)
 
     @property
@@ -116,7 +116,7 @@ class Objective(abc.ABC):
         return self.constants
 
     def fingerprints(self) -> dict[str, str]:
-        """For each of its keys that names files, what tells a resumed run that they have changed."""
+        """Returns a hash for each of its keys that names files, so that a resumed run notices a change."""
         return {key: companion.fingerprint for key, companion in self.companions.items()}
 
     def export(self, params: Params, tokenizer: Tokenizer) -> dict[str, Bundle]:

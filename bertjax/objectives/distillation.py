@@ -80,7 +80,7 @@ class Distillation(Objective):
 
     @property
     def teacher_network(self) -> ModelConfig:
-        """As much of the teacher as the loss reads."""
+        """Returns the config of as much of the teacher as the loss reads."""
         config = self.teacher.config
         if self.by_relations and self.distill.teacher_layer:
             return dataclasses.replace(config, num_hidden_layers=self.distill.teacher_layer)
@@ -88,7 +88,7 @@ class Distillation(Objective):
 
     @property
     def relation_heads(self) -> int:
-        """Unless the user chose, as many as the paper would have, or the next fewer that split both widths."""
+        """Returns the user's number of relation heads, or the paper's, or the next fewer that split both widths."""
         if self.distill.relation_heads:
             return self.distill.relation_heads
         teacher_width = self.teacher.config.hidden_size
@@ -358,6 +358,6 @@ def _cosine(first: jax.Array, second: jax.Array) -> jax.Array:
 
 
 def _over_tokens(losses: jax.Array, batch: Batch) -> Sum:
-    """Of `losses` [rows, length], at every token but padding."""
+    """Sums `losses` [rows, length] over every token but padding."""
     is_real = batch["example_ids"] > 0
     return Sum(jnp.where(is_real, losses, 0).sum(), is_real.sum(dtype=jnp.float32))

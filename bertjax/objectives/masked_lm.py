@@ -39,7 +39,7 @@ class MaskedLM(Objective):
 
     @property
     def judged_by(self) -> str:
-        """Not the whole loss, in which a gain on pairs could hide a loss on words."""
+        """Returns the masked-LM loss's name. In the whole loss, a gain on pairs could hide a loss on words."""
         return "masked_lm_loss"
 
     def shapes(self) -> Params:

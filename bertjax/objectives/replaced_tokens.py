@@ -191,7 +191,7 @@ def scaled_down(model: ModelConfig, width: float, depth: float) -> ModelConfig:
 
 
 def _embedding_size(model: ModelConfig, hidden: int) -> int:
-    """That of a generator of width `hidden`, which needs a dense layer if the shared embeddings have another."""
+    """Returns the `embedding_size` of a generator of width `hidden`, whose embeddings may be wider."""
     if hidden == model.hidden_size:
         return model.embedding_size
     return 0 if hidden == model.embedding_width else model.embedding_width
@@ -245,7 +245,7 @@ def _with_masked_filled(batch: Batch, ids: jax.Array) -> jax.Array:
 
 
 def _detection_sums(logits: jax.Array, is_replaced: jax.Array, is_real: jax.Array) -> Sums:
-    """Over every token but padding, special ones included. All three arrays are [rows, length]."""
+    """Returns the discriminator's sums over every token but padding. All three arrays are [rows, length]."""
 
     def count(condition: jax.Array) -> jax.Array:
         return (condition & is_real).sum(dtype=jnp.float32)

@@ -55,7 +55,10 @@ def lower(phase: Phase, optimizer: Optimizer, execution: Execution, mesh: Mesh, 
 
 
 def compile_without_devices(lowered: Any, platform: str) -> Any:
-    """XLA tunes a GPU's program by timing candidates on the card. With none at hand, it has to take its defaults."""
+    """Compiles a step for hardware that is not here.
+
+    XLA tunes a GPU's program by timing candidates on the card. With none at hand, it has to take its defaults.
+    """
     return lowered.compile({"xla_gpu_autotune_level": 0} if platform == "gpu" else None)
 
 
@@ -67,7 +70,7 @@ def memory(compiled: Any) -> int:
 
 
 def collectives(compiled: Any) -> list[Collective]:
-    """Each collective in the program's text once, also if it is in a loop or split over several fusions."""
+    """Returns each collective in the program's text once, also if it is in a loop or in several fusions."""
     found = {}
     for index, match in enumerate(_COLLECTIVE.finditer(compiled.as_text())):
         sizes = _whole_arrays(match["results"])

@@ -66,7 +66,7 @@ class Plan:
 
     @property
     def is_from_scratch(self) -> bool:
-        """Otherwise a model to continue, or a teacher, settles the model's shape."""
+        """Whether the model's shape is free, and not settled by a model to continue or a teacher."""
         return not (self.settings.init or self.settings.objective_options.get("teacher"))
 
     @property
@@ -106,7 +106,7 @@ def estimate(
 
 
 def _traffic(one: Pass, execution: Execution, machines: Machines, mesh: Mapping[str, int], accumulation: int) -> float:
-    """Seconds."""
+    """Returns the seconds that a step spends on moving weights, gradients and moments."""
     weights = step_cost.parameter_counts(one.model, {**mesh, "fsdp": 1}, stored=False).working_bytes(execution)
     directions = 2 if one.backward else 1
     gradient_sums = accumulation if one.backward else 0

@@ -90,7 +90,7 @@ class Bill:
             yield "The config's batch size and learning rate suit every size. A larger model may need a lower rate."
 
     def figures(self) -> dict[str, Any]:
-        """For `--json`."""
+        """Returns the figures that `--json` prints."""
         figures: dict[str, Any] = {"estimate": self._figures_of(self.plan)}
         if self.suggests and self._survey.options:
             best = best_option(self._survey.options)
@@ -230,7 +230,7 @@ def _resized(model: ModelConfig, size: Size) -> ModelConfig:
 
 
 def _longest(name: str, plan: Plan, model: ModelConfig, limits: Limits) -> Option | None:
-    """None if the limits leave less than a step for each phase."""
+    """Returns the longest run within the limits, or None if they leave less than a step for each phase."""
 
     def with_steps(steps: int) -> Plan:
         settings = dataclasses.replace(plan.settings, steps=steps)

@@ -36,7 +36,7 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def batches(self, done: int, rows: np.ndarray) -> Iterator[Rows]:
-        """These rows of each global batch, from the run's step `done` to the end of the phase."""
+        """Yields these rows of each global batch, from the run's step `done` to the end of the phase."""
 
     @abc.abstractmethod
     def held_out(self) -> dict[str, Rows]:
@@ -57,7 +57,7 @@ class TextFeed(Feed):
         return self.source.batches(done - self.phase.start, self.phase.steps, rows, self.settings.data.parallel)
 
     def held_out(self) -> dict[str, Rows]:
-        """At the usual length, so that all runs compare; and at the phase's own, if that is longer."""
+        """Returns held-out rows at the usual length, so that all runs compare, and at a longer phase's own."""
         text = self.scored_text
         if not len(text.tokens):
             return {}

@@ -67,7 +67,7 @@ class Parent:
             )
 
     def stops_for(self, recipe: Recipe) -> list[int]:
-        """Where the branch's phases end: as their shares say, as far as the steps that are done allow."""
+        """Returns where the branch's phases end: as their shares say, as far as the steps that are done allow."""
         wanted = [phase.stop for phase in recipe.phases]
         if len(wanted) <= self._phase:
             raise UserError(f"{self.name} is in phase {self._phase + 1}, and this run has only {len(wanted)} phase(s).")
@@ -128,7 +128,7 @@ class Parent:
 
 
 def find_parent(resume_from: str, workdir: Workdir) -> Parent | None:
-    """None for a run that has no parent, or no longer needs it. All hosts must call it."""
+    """Returns the run to branch from, or None if there is none or it is not needed. All hosts must call it."""
     if not resume_from:
         return None
     path, named_step = stored.parse_step_name(resume_from)

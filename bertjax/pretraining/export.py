@@ -147,7 +147,7 @@ def _phase_keys(phase: Phase) -> dict[str, Any]:
 
 
 def _scores_at(inputs: Inputs, step: int) -> dict[str, float]:
-    """Those on held-out text. The training lines are left out, since they hold timings."""
+    """Returns a step's held-out scores. The training lines are left out, since they hold timings."""
     scores: dict[str, float] = {}
     for line in metrics.read(inputs.workdir.path / metrics.METRICS):
         if line["split"] != "train" and line["step"] == step:

@@ -45,7 +45,7 @@ class Inputs:
 
     @property
     def sources(self) -> list[sources.Source]:
-        """Opened last, so that a mistake in the config is reported before TFDS or a bucket is reached."""
+        """Opens the corpus. That comes last, so that a bad config is reported before a bucket is reached."""
         data = self.settings.data
         for key, folder in (("--workdir", self.workdir.path), ("data.store", self.store)):
             if any(files.absolute(name) == files.absolute(folder) for name in sources.names(data.corpus)):
@@ -65,7 +65,7 @@ class Inputs:
 
     @property
     def history(self) -> History:
-        """Where the model's weights come from, before this run. A student's come from its teacher, copied or not."""
+        """Returns where the weights came from before this run. A student's come from its teacher, copied or not."""
         if self.start:
             return self.start.history
         if self.teacher:
@@ -114,8 +114,9 @@ class Inputs:
 
 
 def open_inputs(settings: Settings, workdir: Workdir, weights: bool) -> Inputs:
-    """With `weights`, those of `init` are loaded too, unless the run has already started from them.
+    """Opens the tokenizer and the models that a config names.
 
+    With `weights`, those of `init` are loaded too, unless the run has already started from them.
     Go on with the result's settings, which have their `companions`, and may have been suited to `init`.
     """
     data = settings.data
@@ -182,7 +183,7 @@ def suited_to_corpus(inputs: Inputs, devices: int = 1) -> Inputs:
 
 
 def resolve_without_fetching(settings: Settings) -> tuple[Settings, ModelConfig]:
-    """As `open_inputs` resolves them, except that a model or vocabulary that is not on this machine is done without."""
+    """Returns the settings and model as `open_inputs` would, without what is not on this machine."""
     describe = functools.partial(loader.load, weights=False)
     names = _companion_names(settings)
     named = {key: bundle for key, name in names.items() if (bundle := _if_on_this_machine(name, describe))}
@@ -254,7 +255,10 @@ def _companion_names(settings: Settings) -> dict[str, str]:
 
 
 def _with_companions(settings: Settings, named: dict[str, Bundle]) -> Settings:
-    """`named` has the models without their weights, by the keys that name them."""
+    """Adds the objective's other models, such as a teacher.
+
+    `named` has the models without their weights, by the keys that name them.
+    """
     names = _companion_names(settings)
     companions = {}
     for key, bundle in named.items():
@@ -269,7 +273,10 @@ def _with_companions(settings: Settings, named: dict[str, Bundle]) -> Settings:
 
 
 def _check_vocabulary_of(key: str, name: str, own: Tokenizer, settings: Settings) -> None:
-    """`own` is the tokenizer of the model `name`, which the run takes."""
+    """Refuses `data.*` keys that contradict a model's tokenizer.
+
+    `own` is the tokenizer of the model `name`, which the run takes.
+    """
     data = settings.data
     if not data.vocab:
         return
@@ -291,7 +298,7 @@ def _refuse_learning_a_vocabulary(key: str, settings: Settings) -> None:
 
 
 def _check_companions_read(tokenizer: Tokenizer, named: dict[str, Bundle], settings: Settings) -> None:
-    """All the models of a run are given the same ids."""
+    """Refuses a teacher or generator that does not read the run's token ids."""
     for key, bundle in named.items():
         if bundle.tokenizer.pieces != tokenizer.pieces:
             raise UserError(

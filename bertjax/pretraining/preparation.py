@@ -33,7 +33,7 @@ def prepare(settings: Settings, workdir: files.PathLike) -> None:
 
 
 def prepare_share(settings: Settings, workdir: files.PathLike, share: Share) -> None:
-    """Only one share of the tokenising. Learning is repeatable, so shares that each learn the vocabulary agree."""
+    """Tokenises one share of the corpus. Shares that each learn the vocabulary all learn the same one."""
     inputs, _ = _open(settings, workdir)
     fingerprints = store.fingerprints(inputs.store, inputs.sources, share)
     tokenizer = inputs.tokenizer or learned_tokenizer(inputs, fingerprints)
@@ -64,7 +64,10 @@ class Location(NamedTuple):
 
 
 def locate_vocabulary(store: files.Path, fingerprints: Sequence[str], kind: str, size: int, asked: Casing) -> Location:
-    """`fingerprints` are the corpus's. Every host must call this."""
+    """Returns where the run's vocabulary is, or will be once it is learned.
+
+    `fingerprints` are the corpus's. Every host must call this.
+    """
     rules = [asked.lowercase, bool(asked.strip_accents), kind, _RULES_VERSION]
     own = Location(_folder(store, fingerprints, size, rules), asked)
     if kind != "wordpiece":  # The only kind that version 1 had.

@@ -119,7 +119,7 @@ class Phase:
         return step_cost.BatchShape(self.batch_size, self.rows.length, predictions)
 
     def step_flops(self) -> float:
-        """With every row full."""
+        """Returns the arithmetic of one step whose rows are all full."""
         length = self.rows.length
         predicted_share = self.rows.masking.rate if self.rows.masking else 1.0
         row = step_cost.Workload(tokens=length, token_pairs=length**2, predictions=predicted_share * length)
@@ -171,7 +171,7 @@ class Recipe:
 
 
 def build(settings: Settings, model: ModelConfig, records_length: int | None = None) -> Recipe:
-    """Ready-made TFRecords have one length, so they make a single phase."""
+    """Returns the run's recipe. Ready-made TFRecords have one length, so they make a single phase."""
     wanted = settings.phases[:1] if records_length else settings.phases
     if settings.steps < len(wanted):
         raise UserError(f"steps={settings.steps} is fewer than the {len(wanted)} phases; each takes at least one step.")

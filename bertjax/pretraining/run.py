@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def pretrain(settings: Settings, workdir_name: files.PathLike) -> None:
+    """Begins, resumes or branches a run, and exports its model."""
     trackers.check(settings.run.trackers)
     run = _open(settings, Workdir(files.path(workdir_name)))
     with claim(workdir_name) as workdir:
@@ -62,7 +63,7 @@ class _Run:
     placement: Placement
     parent: Parent | None  # The run that it branches off, until it has a checkpoint of its own.
     records: Records | None  # If its corpus is ready-made TFRecords.
-    start_fingerprint: str
+    of_models: Fingerprints  # Those of `init`, and of the objective's other models.
 
     @property
     def objective(self) -> Objective:
@@ -77,8 +78,7 @@ class _Run:
         """Returns the fingerprint of each key that names files. One that is not known yet is None."""
         tokenizer = self.inputs.tokenizer or learned
         return {
-            **self.objective.fingerprints(),
-            "init": self.start_fingerprint,
+            **self.of_models,
             "bert_config": "",  # Its contents are under model.*.
             "data.corpus": None if corpus is None else " ".join(corpus),
             "data.vocab": tokenizer.fingerprint if tokenizer else None,
@@ -97,7 +97,9 @@ def _open(settings: Settings, workdir: Workdir) -> _Run:
     records = Records(inputs.sources) if inputs.holds_records() else None
     phases = recipe.build(inputs.settings, inputs.model, None if records is None else records.length)
     suitability.check_known_corpus(inputs.settings, phases)
-    run = _Run(inputs, phases, Placement.here(inputs.settings.run, phases), parent, records, opened.start_fingerprint())
+    placement = Placement.here(inputs.settings.run, phases)
+    of_models = {**phases.phases[-1].objective.fingerprints(), "init": opened.start_fingerprint()}
+    run = _Run(inputs, phases, placement, parent, records, of_models)
     if problem := families.architecture_problem(run.objective.model):
         log.warning("The finished model will load in bertjax but not in transformers: %s", problem)
     inputs.check_corpus()

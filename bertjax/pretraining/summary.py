@@ -49,7 +49,7 @@ def summarize(
     index_folders: Sequence[files.Path] = (),
     masks_whole_words: bool = False,
 ) -> dict[str, Any]:
-    """Every host must call this.
+    """Returns the corpus report. Every host must call this.
 
     `phases` has what each phase takes from each source. A run without the next-sentence loss has no `true_pair_share`.
     """
@@ -307,7 +307,7 @@ def _unigram_loss(
 
 
 def _counts_by_blank_lines(tokens: SourceTokens) -> _Counts | None:
-    """None for a source that has another way to mark its documents."""
+    """Returns a source's counts, or None if it marks its documents otherwise than by blank lines."""
     files_by_layout = _files_by_layout([tokens])
     if not files_by_layout.keys() <= _BY_BLANK_LINES | {"book"}:
         return None

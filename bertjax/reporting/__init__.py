@@ -34,7 +34,10 @@ _HEAD = (
 
 
 def write(workdirs: Sequence[str], output: str, data_path: str | None = None) -> None:
-    """`data_path` is where the fine-tuned runs' data now is, if it has moved."""
+    """Writes the report of some runs as one page.
+
+    `data_path` is where the fine-tuned runs' data now is, if it has moved.
+    """
     _refuse_other_file(files.path(output))
     found = runs.read(workdirs)
     body = [tag("h1", "bertjax report"), _overview(found)]

@@ -168,7 +168,7 @@ def _texts(case: Any) -> Html:
 
 
 def _sweep_section(run: Run) -> Iterator[Html]:
-    """It is read from the trials' own folders, so a sweep that is still running has one too."""
+    """Yields the table of trials. It is read from their own folders, so a sweep may still be running."""
     finished = {trial.name: results["dev"] for trial in run.trials if (results := trial.optional(RESULTS))}
     names = list(dict.fromkeys(name for scores in finished.values() for name in scores))
     rows = []

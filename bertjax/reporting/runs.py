@@ -47,13 +47,13 @@ class Run:
 
     @functools.cached_property
     def trials(self) -> list["Run"]:
-        """Those of a sweep that have started."""
+        """Returns the trials of a sweep that have started."""
         started = list(_runs_in(self.path / "trials"))
         return [_read(path.name, path, colour) for path, colour in zip(started, itertools.cycle(markup.COLOURS))]
 
     @functools.cached_property
     def sweep(self) -> dict[str, Any]:
-        """Empty until a sweep has ended."""
+        """Returns the sweep's summary, which is empty until it has ended."""
         return self.optional("sweep.json")
 
     @property
@@ -97,7 +97,10 @@ def read(workdirs: Sequence[str]) -> list[Run]:
 
 
 def draw_curves(runs: Sequence[Run], with_loop: bool = True) -> Html:
-    """`with_loop` adds the learning rate, the speed and the like."""
+    """Draws the runs' curves.
+
+    `with_loop` adds the learning rate, the speed and the like.
+    """
     logged = dict.fromkeys(key for run in runs for line in run.logged for key in line)
     scores = [key for key in logged if key not in (*PLACE_KEYS, *_OF_THE_LOOP)]
     scores.sort(key=lambda key: (key != "loss", not key.endswith("loss")))  # The total, its terms, and then the rest.
@@ -130,7 +133,7 @@ def _runs_in(folder: files.Path) -> Iterator[files.Path]:
 
 
 def _config(path: files.Path) -> dict[str, Any]:
-    """Empty if the folder is not a run's."""
+    """Returns a run's stored config, which is empty if the folder is not a run's."""
     config = files.read_json(path / "config.json") if (path / "config.json").exists() else None
     return config if isinstance(config, dict) and "fingerprints" in config else {}
 

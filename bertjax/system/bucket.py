@@ -50,7 +50,7 @@ def retrying(call: Callable[[], T], path: os.PathLike[str]) -> T:
 
 
 def raise_if_unreachable(error: BaseException, path: str | os.PathLike[str]) -> None:
-    """For a library that reads a bucket by itself: raises unless its error may be about what is stored there."""
+    """Raises if another library's error says that a bucket is out of reach, and not what is stored there."""
     if "://" not in os.fspath(path):
         return
     cause: BaseException | None = error
@@ -72,7 +72,10 @@ class BucketPath(gpath.PosixGPath):
 
     @property
     def _is_whole_bucket(self) -> bool:
-        """TensorFlow asks about such a path with storage.buckets.get, a right that the roles for objects lack."""
+        """Whether a path names a bucket and nothing in it.
+
+        TensorFlow asks about such a path with storage.buckets.get, a right that the roles for objects lack.
+        """
         return "/" not in os.fspath(self).removeprefix("gs://")
 
     def exists(self) -> bool:
@@ -140,7 +143,7 @@ class BucketPath(gpath.PosixGPath):
         retrying(lambda: gpath.PosixGPath(source).copy(self, overwrite=True), self)
 
     def open(self, mode: str = "r", **_: Any) -> Any:  # type: ignore[override]
-        """For reading only, since an object is written whole."""
+        """Opens the object for reading. An object is always written whole."""
         if mode not in ("r", "rb"):
             raise io.UnsupportedOperation(f"{self} is in a bucket, and cannot be opened with mode {mode!r}.")
         stream = io.BufferedReader(_Reader(self), _LARGEST_REQUEST_BYTES)

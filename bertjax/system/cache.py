@@ -59,7 +59,7 @@ def keep_compiled_programs() -> None:
 
 
 def limit() -> float:
-    """In bytes."""
+    """Returns the most bytes that the cache may hold."""
     setting = os.environ.get("BERTJAX_CACHE_GB") or DEFAULT_GIGABYTES
     try:
         return float(setting) * 1e9
@@ -176,7 +176,7 @@ def _digest(value: object) -> str:
 
 
 def _is_whole(entry: bytes) -> bool:
-    """JAX compresses with Zstandard where Python has it, and otherwise with zlib."""
+    """Whether a cached program decompresses. JAX uses Zstandard where Python has it, and otherwise zlib."""
     try:
         if entry.startswith(_ZSTD_START):
             import pyarrow

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from bertjax.errors import EXIT_FAILED, EXIT_RETRY, Retry, UserError, describe
-from bertjax.system import runtime
+from bertjax.system import progress, runtime
 
 Main = Callable[[Sequence[str] | None], None]
 
@@ -22,7 +22,7 @@ def run(main: Main, argv: Sequence[str] | None = None) -> int:
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback for each error that it also raises.
     warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     log = logging.getLogger("bertjax")
-    log.handlers, log.propagate = [log_handler()], False
+    log.handlers, log.propagate = [progress.log_handler()], False
     log.setLevel(logging.INFO)
     try:
         main(argv)
@@ -38,12 +38,6 @@ def run(main: Main, argv: Sequence[str] | None = None) -> int:
         log.warning("Interrupted.")
         return 130
     return 0
-
-
-def log_handler() -> logging.Handler:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter())
-    return handler
 
 
 def config_parser(command: str, description: str | None, main_keys: str = "") -> argparse.ArgumentParser:
@@ -95,9 +89,3 @@ def workdir(flags: argparse.Namespace) -> str:
     if argument:
         name += f"-{argument}"
     return flags.workdir or os.environ.get("BERTJAX_WORKDIR") or f"runs/{name}"
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return prefix + super().format(record)

@@ -100,7 +100,7 @@ def has_tpu() -> bool:
 
 
 def tpu_chips() -> int:
-    """Those on this host's PCI bus, whether or not JAX can use them."""
+    """Counts the TPU chips on this host's PCI bus, whether or not JAX can use them."""
     from jax._src import hardware_utils
 
     chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
@@ -156,7 +156,7 @@ def is_lost_peer(error: Exception) -> bool:
 
 
 def _settings(flags: argparse.Namespace, environment: Environment) -> Settings | None:
-    """None on a lone host."""
+    """Returns how this host joins the others, or None if it works alone."""
     if flags.peer_timeout < 1 or flags.join_timeout < 1:
         raise UserError("--peer-timeout and --join-timeout must be 1 second or more.")
     timeouts = {"heartbeat_timeout_seconds": flags.peer_timeout, "initialization_timeout": flags.join_timeout}
@@ -245,7 +245,10 @@ def _uses_tpu(environment: Environment) -> bool:
 
 
 def _is_lone_tpu_host(environment: Environment) -> bool:
-    """GKE and notebooks list the hosts in variables, read here in JAX's order. A TPU VM has a metadata server."""
+    """Whether this TPU host has no others to wait for.
+
+    GKE and notebooks list the hosts in variables, read here in JAX's order. A TPU VM has a metadata server.
+    """
     if "MEGASCALE_NUM_SLICES" in environment:
         return False
     if environment.get("TPU_PROCESS_BOUNDS", environment.get("TPU_HOST_BOUNDS")) == "1,1,1":

@@ -55,11 +55,11 @@ class _LocalPath(gpath.PosixGPath):
 
     @property
     def _uri_scheme(self) -> None:
-        """etils would take a folder that is mounted at /s3 or /hf for s3:// or hf://."""
+        """Returns no scheme. etils would take a folder that is mounted at /s3 or /hf for s3:// or hf://."""
         return None
 
     def stat(self) -> stat_utils.StatResult:
-        """etils would look up the owner's name, which a container or a network file system often lacks."""
+        """Returns the file's status, without the owner's name, which a container often lacks."""
         found = os.stat(self)
         is_folder = stat.S_ISDIR(found.st_mode)
         return stat_utils.StatResult(is_folder, found.st_size, int(found.st_mtime), mode=found.st_mode)
@@ -110,7 +110,7 @@ def open_bytes(name: PathLike) -> Iterator[BinaryIO]:
 
 
 def read_range(name: PathLike, start: int, size: int) -> bytes:
-    """Fewer bytes than `size` if the file ends first."""
+    """Reads `size` bytes of a file, or fewer if it ends first."""
     if is_remote(name):
         return BucketPath(name).read_range(start, size)
     with open(name, "rb") as stream:
@@ -272,7 +272,7 @@ def write_json(file: PathLike, value: Any) -> None:
 
 
 def has_content(file: Path) -> bool:
-    """False for a missing file, and for one left empty by a machine that lost power."""
+    """Whether a file exists and is not empty. A machine that loses power may leave it empty."""
     return file.exists() and file.stat().length > 0
 
 
@@ -289,7 +289,7 @@ def is_writable(folder: Path) -> bool:
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """All the files below a folder."""
+    """Yields all the files below a folder."""
     for child in folder.iterdir():
         if child.is_dir():
             yield from walk(child)

@@ -19,7 +19,7 @@ _exchanges = itertools.count()
 
 
 def index() -> int:
-    """This host's number at the coordinator. On a TPU pod it need not be `jax.process_index()`."""
+    """Returns this host's number at the coordinator. On a TPU pod it need not be `jax.process_index()`."""
     connection = _connection()
     return connection.process_id if connection else 0
 
@@ -51,7 +51,7 @@ def first(work: Callable[[], T]) -> T:
 
 
 def exchange(name: str, value: T, seconds: int = PATIENT_SECONDS) -> list[T]:
-    """Every host's `value`, which must be JSON, in the order of `index`. A name serves once."""
+    """Returns every host's `value`, which must be JSON, in the order of `index`. A name serves once."""
     if count() == 1:
         return [value]
     client = _connection().client

@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from bertjax.system import cli, cluster
+from bertjax.system import cluster, progress
 
 # The numbers of mallopt's options, from malloc.h.
 _TRIM_THRESHOLD = -1
@@ -88,7 +88,7 @@ def _show_progress(undo: contextlib.ExitStack) -> None:
     log = logging.getLogger("bertjax")
     if log.handlers or log.level != logging.NOTSET or log.getEffectiveLevel() != logging.WARNING:
         return
-    handler = cli.log_handler()
+    handler = progress.log_handler()
     undo.callback(log.removeHandler, handler)
     undo.callback(log.setLevel, logging.NOTSET)
     undo.callback(setattr, log, "propagate", log.propagate)

@@ -40,7 +40,10 @@ def installed_versions() -> dict[str, str]:
 
 @contextlib.contextmanager
 def _loading_quietly() -> Iterator[None]:
-    """TensorFlow logs an error wherever it finds no GPU. Those of JAX's copy of XLA must still show."""
+    """Silences TensorFlow while it loads.
+
+    TensorFlow logs an error wherever it finds no GPU. Those of JAX's copy of XLA must still show.
+    """
     if os.environ.get(LOG_LEVEL) != ERRORS_ONLY:
         yield
         return

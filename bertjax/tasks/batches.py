@@ -93,7 +93,7 @@ class Batches:
 
     @property
     def tokens(self) -> int:
-        """Of all the steps together, without padding."""
+        """Counts the tokens of all the steps together, without padding."""
         return int(self._sizes[self._order].sum())
 
     def members(self, step: int) -> np.ndarray:
@@ -101,7 +101,7 @@ class Batches:
         return self._order[step * self._plan.batch_size : (step + 1) * self._plan.batch_size]
 
     def row_counts(self, multiple: int) -> np.ndarray:
-        """Each step's number of rows: enough for any batch, or in a long run the fewer that most batches need."""
+        """Returns each step's number of rows: enough for any batch, or in a long run for most batches."""
         needed = self._rows_needed + -self._rows_needed % multiple
         most = needed.max()
 
@@ -210,7 +210,10 @@ class ComparedBatches(Batches):
         return self._step_sizes[step].rows
 
     def _shapes(self, multiple: int) -> dict[str, tuple[int, ...]]:
-        """Large enough for every step. Like the rows, each array is split over the devices by its first axis."""
+        """Returns the shapes of a batch's arrays.
+
+        Large enough for every step. Like the rows, each array is split over the devices by its first axis.
+        """
         shapes = {}
         for name in self._step_sizes[0].shapes:
             first, *rest = np.max([size.shapes[name] for size in self._step_sizes], axis=0).tolist()
@@ -234,7 +237,7 @@ def _pack(examples: Sequence[Example], layout: Layout) -> list[rows.PackedRow]:
 
 
 def _slots(comparison: Comparison, packed: Sequence[rows.PackedRow]) -> dict[str, np.ndarray]:
-    """For each group of texts, the slot that each got, counted through all the rows."""
+    """Returns for each group of texts the slot that each got, counted through all the rows."""
     ends = np.cumsum([len(texts) for texts in comparison.texts.values()])
     slots = np.zeros(ends[-1], int)
     for number, row in enumerate(packed):

@@ -123,7 +123,7 @@ def _examples(case: Choices, setup: Setup) -> tuple[Example, ...]:
 
 
 def _from_row(row: Row, data: ReadOptions, number: int = 0) -> Choices:
-    """`data.text_pair`, if the row has it, is how every choice begins."""
+    """Returns a row's question. `data.text_pair`, if the row has it, is how every choice begins."""
     choices = _choices(row, data.choices)
     label = row.get(data.label)
     if not choices and (gold := row.get("gold-ending")) is not None:

@@ -88,7 +88,7 @@ class Classification(TextTask):
             )
 
     def balanced_weights(self, cases: Sequence[Text], labels: Sequence[str]) -> tuple[float, ...] | None:
-        """scikit-learn's: every class then weighs the same in all."""
+        """Returns scikit-learn's balanced weights, under which every class weighs the same in all."""
         if _is_regression(labels):
             return None
         counts = _counts(cases, labels).values()
@@ -156,7 +156,7 @@ class Classification(TextTask):
         return ("accuracy", "f1", "macro_f1", "matthews", "precision", "recall")
 
     def preferred_metric(self, cases: Sequence[Text], labels: Sequence[str]) -> str:
-        """Accuracy hardly notices a rare class that is never predicted."""
+        """Returns the metric that suits the classes. Accuracy hardly notices a rare class that is never predicted."""
         return "macro_f1" if _has_rare_class(cases, labels) else super().preferred_metric(cases, labels)
 
     def compare(self, cases: Sequence[Text], found: Sequence[Prediction], labels: Sequence[str]) -> Outcomes:

@@ -132,7 +132,7 @@ class MaskedLMScores(_Pretrained):
 
 
 def attention_weights(config: ModelConfig, params: Params, batch: Batch) -> jax.Array:
-    """Every layer's attention probabilities, [layers, rows, heads, queries, keys], without dropout."""
+    """Returns every layer's attention probabilities, [layers, rows, heads, queries, keys], without dropout."""
     encoder = params["encoder"]
     inputs: Any = Encoder(config).apply({"params": encoder}, batch, method=Encoder.all_layers)
     table: Any = Encoder(config).apply({"params": encoder}, method=Encoder.relative_table)

@@ -51,13 +51,14 @@ def count_classes(gold: ArrayLike, predicted: ArrayLike, classes: int) -> Counts
 
 
 def count_label_sets(gold: np.ndarray, predicted: np.ndarray) -> Counts:
-    """Both are bool [texts, labels]."""
+    """Counts each label's hits and misses. Both arrays are bool [texts, labels]."""
     return Counts(right=(gold & predicted).sum(0), actual=gold.sum(0), predicted=predicted.sum(0))
 
 
 def classification(gold: ArrayLike, predicted: ArrayLike, classes: int) -> dict[str, float]:
-    """With two classes, `f1`, `precision` and `recall` are the second's. With more, means over those that occur.
+    """Returns a classifier's scores.
 
+    With two classes, `f1`, `precision` and `recall` are the second's. With more, means over those that occur.
     `macro_f1` is that mean for two classes too.
     """
     counts = count_classes(gold, predicted, classes)
@@ -77,7 +78,7 @@ def classification(gold: ArrayLike, predicted: ArrayLike, classes: int) -> dict[
 
 
 def multi_label(gold: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
-    """Both are bool [texts, labels].
+    """Returns the scores of several labels a text. Both arrays are bool [texts, labels].
 
     `f1`, `precision` and `recall` are over all decisions together, and `macro_f1` is the mean of every label's F1.
     `accuracy` is the share of texts that get exactly their own labels.
@@ -108,7 +109,10 @@ def answer(predicted: str, gold: Sequence[str], question: str = "") -> AnswerSco
 
 
 def mean_answer_scores(scores: np.ndarray, answerable: np.ndarray) -> dict[str, float]:
-    """`scores` has an `AnswerScore` a row. If only some questions have an answer, each kind gets its own means too."""
+    """Returns the mean scores of some questions.
+
+    `scores` has an `AnswerScore` a row. If only some questions have an answer, each kind gets its own means too.
+    """
     groups = {"": np.ones_like(answerable)}
     if answerable.any() and not answerable.all():
         groups |= {"answerable_": answerable, "unanswerable_": ~answerable}
@@ -140,7 +144,7 @@ def _english_words(text: str) -> list[str]:
 
 
 def _chinese_words(text: str) -> list[str]:
-    """Each Chinese character, and the words of other scripts among them, without the punctuation of any script."""
+    """Returns each Chinese character, and the words of other scripts among them, without punctuation."""
     kept = (letter for letter in text.lower() if not unicodedata.category(letter).startswith("P"))
     return _CHINESE_CHARACTER.sub(r" \1 ", "".join(kept).translate(_NO_PUNCTUATION)).split()
 

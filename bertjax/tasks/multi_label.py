@@ -140,7 +140,7 @@ class MultiLabel(TextTask):
         return [prediction | _decided(prediction["probabilities"], settings.label_threshold) for prediction in found]
 
     def guess(self, cases: Sequence[Text], labels: Sequence[str]) -> Guess:
-        """As many of the commonest labels as give the best F1 on the training set."""
+        """Guesses as many of the commonest labels as give the best F1 on the training set."""
         ranked = collections.Counter(_counts(cases, labels)).most_common()
         right = np.cumsum([count for _, count in ranked])
         given = len(cases) * np.arange(1, len(ranked) + 1)

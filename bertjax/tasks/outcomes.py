@@ -61,7 +61,7 @@ class Outcomes(abc.ABC):
         return None
 
     def mistakes(self) -> Iterator[Mistake]:
-        """In the order of the file."""
+        """Yields the wrong predictions, in the order of the file."""
         return iter(())
 
 
@@ -261,7 +261,10 @@ class Entities(Outcomes):
         return _by_class(self._types, Counts(*(counts.sum(axis=0) for counts in self._counts)))
 
     def confusion(self) -> Confusion:
-        """Two entities are matched if they have the same words. One with no match is counted against O."""
+        """Returns the confusion matrix of entity types.
+
+        Two entities are matched if they have the same words. One with no match is counted against O.
+        """
         pairs: collections.Counter[tuple[str, str]] = collections.Counter()
         for gold, predicted in zip(self._gold, self._predicted, strict=True):
             actual = {(entity.start, entity.end): entity.type for entity in gold}

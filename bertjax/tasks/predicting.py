@@ -140,7 +140,7 @@ class ReadAhead:
         return self._read_one()
 
     def computing(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, `read_ahead` in this thread reads these inputs."""
+        """Lets `read_ahead` in this thread read these inputs, while the block lasts."""
         return _reading_with(self.read_one)
 
     def split(self, values: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:

@@ -68,7 +68,7 @@ class ContextWindow(NamedTuple):
 
     @property
     def context(self) -> slice:
-        """Where those pieces are in the example."""
+        """Returns where the context's pieces are in the example."""
         assert self.example.second is not None
         return self.example.second
 
@@ -216,7 +216,10 @@ class SpanAnswers(Task[Question]):
         return [parsed.question, parsed.context]
 
     def with_options(self, settings: SpanSettings, **options: Any) -> SpanSettings:
-        """`top_k` adds the list `nbest`. `null_threshold` lets any model give no answer, and replaces a stored one."""
+        """Returns the settings under `predict`'s options.
+
+        `top_k` adds the list `nbest`. `null_threshold` lets any model give no answer, and replaces a stored one.
+        """
         top_k, threshold = options.get("top_k"), options.get("null_threshold")
         if top_k is not None and top_k < 1:
             raise UserError(f"top_k={top_k} must be at least 1.")
@@ -238,7 +241,7 @@ class SpanAnswers(Task[Question]):
 
 
 def windows(questions: Sequence[Question], setup: Setup) -> Iterator[tuple[list[ContextWindow], list[Span]]]:
-    """For each question, windows that together hold all of its context, and the context's pieces' offsets."""
+    """Yields for each question the windows that hold all of its context, and the offsets of its pieces."""
     tokenizer, settings = setup.tokenizer, setup.settings
     both_texts = setup.room(is_pair=True)
     longest_question = min(settings.max_query_length, both_texts // 2)
@@ -350,7 +353,7 @@ def _null_odds(answers: Mapping[Span, Logits]) -> float:
 
 
 def _decode(questions: Sequence[Question], predictor: Predictor) -> Iterator[dict[Span, Logits]]:
-    """For each question, its best spans with different texts, and `NO_ANSWER`."""
+    """Yields for each question its best spans with different texts, and `NO_ANSWER`."""
     setup = predictor.setup
     prepared = list(windows(questions, setup))
     all_logits = iter(predictor.logits([window.example for cut, _ in prepared for window in cut]))
@@ -375,7 +378,7 @@ def _decode(questions: Sequence[Question], predictor: Predictor) -> Iterator[dic
 def _candidates(
     window: ContextWindow, logits: np.ndarray, may_start: np.ndarray, settings: SpanSettings
 ) -> Iterator[Candidate]:
-    """Each likely start with each likely end that closely follows it. `logits` [pieces, 2] are of the context."""
+    """Yields each likely start with each likely end that closely follows it. `logits` are [pieces, 2]."""
     starts, ends = np.argsort(-logits, axis=0, kind="stable")[: settings.n_best].T
     starts = starts[may_start[starts]]
     distances = ends - starts[:, None]
@@ -402,7 +405,7 @@ def _distinct(candidates: Sequence[Candidate], context: str, offsets: Sequence[S
 
 
 def _best_windows(cut: Sequence[ContextWindow]) -> np.ndarray:
-    """For each piece of a context, the window in which it has the most text on both sides."""
+    """Returns for each piece of a context the window in which it has the most text on both sides."""
     best = np.full(cut[-1].end, -1.0)
     owners = np.zeros(cut[-1].end, int)
     for index, (_, start, end) in enumerate(cut):

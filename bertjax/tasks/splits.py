@@ -55,7 +55,7 @@ class Splits:
         return () if self.scores_repeats else self.repeats.get(split, ())
 
     def scored(self, split: str, values: Sequence[T]) -> list[T]:
-        """Of one value for each case of a split, those that count in its scores."""
+        """Returns those of a split's values, one for each case, that count in its scores."""
         left_out = self.unscored(split)
         return [value for index, value in enumerate(values) if index not in left_out]
 
@@ -64,7 +64,7 @@ class Splits:
         return task.score(self.scored(split, self.cases[split]), self.scored(split, found), self.labels)
 
     def fingerprint(self, *splits: str) -> str:
-        """Of these splits' contents, wherever the files are and however they are written."""
+        """Returns a hash of these splits' contents, wherever the files are and however they are written."""
         digest = hashlib.sha256(json.dumps(self.labels).encode())
         for split in splits:
             for case in self.cases[split]:
@@ -74,8 +74,9 @@ class Splits:
 
 
 def read(task: Task, data: ReadOptions, begun_with: Collection[str | None] = (), score_overlap: bool = False) -> Splits:
-    """`begun_with` has the fingerprints that a workdir stored, so that a run keeps the splits that it began with.
+    """Reads and checks a task's splits.
 
+    `begun_with` has the fingerprints that a workdir stored, so that a run keeps the splits that it began with.
     Examples that repeat a training example are left out of the scores, unless `score_overlap`.
     """
     found = sources.find(data, has_begun=bool(begun_with))
@@ -211,7 +212,7 @@ def _as_begun(whole: Splits, begun_with: Collection[str | None]) -> Splits | Non
 
 
 def _with_line_feeds(value: Any) -> Any:
-    """Of a case, or of one of its fields."""
+    """Returns a case, or one of its fields, with line feeds for its line ends."""
     if isinstance(value, str):
         return value.replace("\r\n", "\n").replace("\r", "\n")
     if not isinstance(value, tuple):
@@ -256,7 +257,7 @@ def _with_overlap(task: Task, splits: Splits, score_overlap: bool) -> Splits:
 
 
 def _groups(keys_by_case: Iterable[Iterable[Hashable]]) -> list[int]:
-    """Each case's group. Cases that share a key are in one, directly or through other cases."""
+    """Returns each case's group. Cases that share a key are in one, directly or through other cases."""
     from scipy import sparse
 
     first_with: dict[Hashable, int] = {}

@@ -103,7 +103,7 @@ class Tagging(Task[Sentence]):
         return {entity.type for entity in entities(case.label or ())}
 
     def adapted_tokenizer(self, tokenizer: Tokenizer, cases: Sequence[Sentence]) -> Tokenizer:
-        """In a script without spaces, a model has never seen one before a word."""
+        """Returns the tokenizer that puts a space before each word, unless the script has no spaces."""
         sample = "".join(word for sentence in cases[:: len(cases) // 100 + 1] for word in sentence.words)
         return tokenizer if scripts.unspaced_share(sample) > 0.5 else tokenizer.with_leading_space()
 
@@ -141,7 +141,7 @@ class Tagging(Task[Sentence]):
     def compare(
         self, cases: Sequence[Sentence], found: Sequence[Prediction], labels: Sequence[str]
     ) -> outcomes.Outcomes:
-        """Of word classes, each word is an entity, so F1 is the share of the words that are right."""
+        """Compares entities. With word classes each word is an entity, so F1 is the share that are right."""
         gold = [case.label or () for case in cases]
         gold_tags = entity_tags(sorted({tag for tags in gold for tag in tags}))
         usual = entity_tags(labels)
@@ -231,7 +231,7 @@ def _documents(sentences: Sequence[Sentence], with_context: bool) -> Iterator[li
 
 
 def _word_logits(sentences: Sequence[Sentence], predictor: Predictor) -> np.ndarray:
-    """[words, labels]"""
+    """Returns the logits of each word's first piece, [words, labels]."""
     cut = list(windows(sentences, predictor.setup))
     all_logits = predictor.logits([window.example for window in cut])
     return np.concatenate([logits[window.positions] for window, logits in zip(cut, all_logits, strict=True)])

@@ -166,7 +166,7 @@ class Predictor(NamedTuple):
     logits: Callable[[Sequence[Example]], list[np.ndarray]]
 
     def label_order(self, labels: Sequence[str]) -> list[int]:
-        """Where each of `labels` is among its outputs, since an ensemble's members may order them differently."""
+        """Returns where each of `labels` is among its outputs. An ensemble's members may order them differently."""
         return [self.setup.labels.index(label) for label in labels]
 
 

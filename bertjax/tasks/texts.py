@@ -135,7 +135,10 @@ def text_key(case: Text) -> tuple[str, ...]:
 
 
 def pair_groupings(cases: Sequence[Text]) -> Sequence[Grouping]:
-    """If one side of the pairs is drawn from a few texts, such as topics, only the other side can be kept apart."""
+    """Returns the ways to keep pairs that share a text on one side of a split.
+
+    If one side of the pairs is drawn from a few texts, such as topics, only the other side can be kept apart.
+    """
     if all(case.text_pair is None for case in cases):
         return ()
     return (

@@ -118,7 +118,7 @@ class WindowBatches(Batches):
         return len(self._groups(step))
 
     def _groups(self, step: int) -> list[list[list[Item]]]:
-        """Each group's *shares*. A share is one long text with a row for each window, or short texts in one row."""
+        """Returns each group's *shares*. A share is one long text with a row a window, or short texts in one row."""
         items = [self._items[index] for index in self.members(step)]
         short = [item for item in items if len(item.examples) == 1]
         short_rows = rows.pack([item.examples[0].length for item in short], lambda _: self.layout)

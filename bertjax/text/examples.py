@@ -89,8 +89,9 @@ def lay_out(
     max_length: int | None = None,
     odd_to_longer: bool = False,
 ) -> Example:
-    """As in the original, what is too long is cut from the end of the longer text, and of the second on a tie.
+    """Returns one text or two with their special tokens, cut to `max_length`.
 
+    As in the original, what is too long is cut from the end of the longer text, and of the second on a tie.
     So if both texts are cut, an odd place goes to the first. With `odd_to_longer` it does so only if that is the longer
     one, as in transformers.
     """

@@ -1,6 +1,6 @@
 """The settings that transformers keeps beside a vocabulary, as far as every kind of tokenizer shares them.
 
-A setting is followed, or refused by name, or changes no id. docs/tokenizers.md lists them.
+A setting is followed, or refused by name, or changes no id.
 """
 
 import contextlib
@@ -105,7 +105,7 @@ class Folder:
         return self.stated_class or _CLASS_OF_MODEL_TYPE.get(self.model_config.get("model_type", ""), "")
 
     def check_class(self, known: Collection[str], algorithm: str) -> None:
-        """Any other class may have rules of its own, which no file describes."""
+        """Refuses an unknown tokenizer class, which may have rules that no file describes."""
         if self.stated_class not in (*GENERIC_CLASSES, *known):
             raise Unusable(f"a {algorithm} vocabulary with tokenizer_class={self.stated_class}")
 
@@ -119,7 +119,7 @@ class Folder:
         return defaults._replace(**stated)
 
     def named_tokens(self) -> dict[str, Json]:
-        """Every token that the settings call special, and the fields that they give it."""
+        """Returns every token that the settings call special, and the fields that they give it."""
         other_keys = [key for key in self.settings if key.endswith("_token") and key not in _TOKEN_KEYS]
         values = [self.settings.get(key) for key in (*_TOKEN_KEYS, *other_keys)] + self._listed_tokens()
         named: dict[str, Json] = {}
@@ -130,7 +130,7 @@ class Folder:
         return named
 
     def added_tokens(self) -> list[AddedToken]:
-        """Those that the files give an id, in order. Where files disagree, the one that transformers heeds wins."""
+        """Returns the added tokens in the order of their ids. Where files disagree, it follows transformers."""
         named = self.named_tokens()
         by_id = {}
         for token, piece_id in self.added_ids.items():

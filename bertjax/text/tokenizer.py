@@ -184,11 +184,14 @@ class Tokenizer(abc.ABC):
             encoding.offsets.append((blank, start))
 
     def as_the_first_release_read_it(self) -> "Tokenizer":
-        """Without the stored settings that the first release ignored. A run that it began keeps those rules."""
+        """Returns this tokenizer as the first release read it.
+
+        Without the stored settings that the first release ignored. A run that it began keeps those rules.
+        """
         return self
 
     def word_spans(self, text: str) -> Sequence[Span]:
-        """Where the words of a text are."""
+        """Returns where the words of a text are."""
         spans: list[Span] = []
         encoding = self.encode(text)
         for piece_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -198,7 +201,7 @@ class Tokenizer(abc.ABC):
         return spans
 
     def _follow_input_names(self, template: Template) -> Template:
-        """Where the settings keep token types from the model, it has only ever seen type 0."""
+        """Returns the template with only type 0, if the settings keep token types from the model."""
         if "token_type_ids" in self.carried.get("model_input_names", ["token_type_ids"]):
             return template
         return dataclasses.replace(template, second_type=0)

@@ -27,7 +27,7 @@ class Unusable(UserError):
 
 
 def algorithm(content: Json) -> str:
-    """Such as "WordPiece" or "BPE"."""
+    """Returns the name of the file's algorithm, such as "WordPiece" or "BPE"."""
     model = content.get("model", {})
     if "type" in model:
         return model["type"]
@@ -37,7 +37,7 @@ def algorithm(content: Json) -> str:
 
 
 def algorithm_of_file(file: files.Path) -> str:
-    """That of a damaged file is "unknown", and reading it will say what is wrong."""
+    """Returns a tokenizer.json's algorithm, or "unknown" for a damaged file, whose reader will explain."""
     with files.open_bytes(file) as stream:
         return _algorithm_of_bytes(stream.read())
 

@@ -371,7 +371,7 @@ def _state(trees: Trees, shapes: State) -> State:
 
 @jax.jit
 def _inspect(trees: Trees) -> tuple[dict[str, jax.Array], jax.Array]:
-    """Each tree's checksum, and whether all values are finite.
+    """Returns each tree's checksum, and whether all values are finite.
 
     A checksum is the sum of all values' bits, which wraps around and so is the same on any mesh.
     """
@@ -413,7 +413,7 @@ def _sound(folder: files.Path) -> list[str]:
 
 
 def _listing(folder: files.Path) -> dict[str, set[str]]:
-    """Each checkpoint's name and markers, newest first."""
+    """Returns each checkpoint's name and markers, newest first."""
     entries = {path.name for path in folder.iterdir()} if folder.exists() else set()
     names = sorted(filter(_NAME.fullmatch, entries), key=lambda name: (_step(name), len(name), name), reverse=True)
     kinds = (_INCOMPLETE, _DAMAGED, _DIVERGED)

@@ -101,7 +101,7 @@ def request_sharding(mesh: Mesh) -> NamedSharding:
 
 
 def requests_on(mesh: Mesh) -> list[jax.Array]:
-    """For each request, the [devices] array in which this host's devices ask for it."""
+    """Returns for each request the [devices] array in which this host's devices ask for it."""
     return [
         sharding.put_whole(np.full(mesh.size, request, np.int32), request_sharding(mesh)) for request in HostRequest
     ]

@@ -259,7 +259,7 @@ class _Loop:
             self.interruptions.ask_to_stop()
 
     def _steps_left(self, index: int, done: int) -> float:
-        """In steps that cost as much as those of the stage at `index`."""
+        """Returns the work that is left, in steps that cost as much as those of the stage at `index`."""
         cost = 0.0
         for stage in self.job.stages[index:]:
             cost += (stage.stop - done) * stage.cost
@@ -335,7 +335,7 @@ class _Loop:
             self._diverged(f"The run has blown up: its loss was far above its first value from step {since} to the end")
 
     def _diverged(self, what: str, in_this_workdir: str = "") -> NoReturn:
-        """`in_this_workdir` is advice on going on without a new run."""
+        """Returns the error for a run that has diverged. `in_this_workdir` advises how to go on without a new run."""
         self.checkpoints.trusted_step = self.watch.trusted_step
         kept = self.checkpoints.set_aside_untrusted()
         if kept is None:

@@ -24,7 +24,7 @@ class Sum(NamedTuple):
     count: Any  # For a sum that is minimised, it may depend on the batch and on nothing else.
 
     def mean(self) -> Any:
-        """0 if nothing was counted. Python's floats stay such, and so keep their precision."""
+        """Returns the mean, or 0 if nothing was counted. Python's floats stay such, and keep their precision."""
         where: Any = np.where if isinstance(self.count, float) else jnp.where
         return self.total / where(self.count == 0, 1, self.count)
 
@@ -34,7 +34,7 @@ Sums = dict[str, Any]
 
 
 def combine(first: Sums, second: Sums) -> Sums:
-    """Those of two parts of a batch, as those of the whole."""
+    """Returns the sums of a whole batch, from those of its two parts."""
     return {
         name: jax.tree.map(jnp.maximum if isinstance(value, Readings) else jnp.add, value, second[name])
         for name, value in first.items()
@@ -42,7 +42,7 @@ def combine(first: Sums, second: Sums) -> Sums:
 
 
 def reported(sums: Sums) -> dict[str, Sum]:
-    """Without what only training uses."""
+    """Returns the sums without those that only training uses."""
     return {
         name: value
         for name, value in sums.items()

@@ -52,7 +52,7 @@ def write(file: files.Path, rows: Iterable[Mapping[str, Any]]) -> None:
 
 @contextlib.contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
-    """Every run that this thread trains meanwhile gives `listener` each new line of its metrics."""
+    """Passes `listener` each new line of metrics, from every run that this thread trains meanwhile."""
     token = _listener.set(listener)
     try:
         yield
@@ -78,7 +78,7 @@ class MetricsLog:
 
     @property
     def local_file(self) -> pathlib.Path:
-        """On host 0, the file that grows line by line, until `close`."""
+        """Returns the file on host 0 that grows line by line, until `close`."""
         return self._local / METRICS
 
     def earlier_losses(self) -> list[tuple[int, float]]:
@@ -91,7 +91,7 @@ class MetricsLog:
         return [(row["step"], row["loss"]) for row in rows if _is_of_an_update(row)]
 
     def write(self, split: str, step: int, phase: int, values: Mapping[str, float]) -> None:
-        """JSON has no NaN and no infinity, so such a value is written as null."""
+        """Appends a line of metrics. JSON has no NaN and no infinity, so such a value is written as null."""
         if not self._active:
             return
         row: dict[str, Any] = {"split": split, "step": step, "phase": phase}
@@ -200,7 +200,7 @@ class Progress:
         self._recent = collections.deque([_Totals()], _FEWEST_STEPS + 1)
 
     def add(self, metrics: Mapping[str, float], input_wait: float, ended: float) -> None:
-        """`ended` is when the step was first seen to be done."""
+        """Records a step's tokens and time. `ended` is when the step was first seen to be done."""
         workload = Workload(*(metrics[name] for name in Workload._fields))
         before = self._recent[-1]
         after = _Totals(

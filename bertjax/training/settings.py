@@ -45,7 +45,7 @@ class RunSettings:
     max_skipped_steps: int = 50
 
     def execution(self, platform: str) -> Execution:
-        """With plain attention, until `attention_choice` has tried the kernels."""
+        """Returns how the model runs, with plain attention until `autotune` has tried the kernels."""
         execution = Execution.on(platform, hardware.precision_on(platform, self.precision), self.remat)
         return execution if self.layers == "auto" else dataclasses.replace(execution, scan=self.layers == "scanned")
 

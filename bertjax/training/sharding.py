@@ -67,7 +67,7 @@ def check_batch(rows: int, shape: Mapping[str, int], accumulation: int, name: st
 
 
 def make_mesh(shape: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:
-    """Over several TPU slices, only the data axis crosses the slower network between them.
+    """Returns the mesh. Over several TPU slices, only the data axis crosses the slower network between them.
 
     Any axis may cross the hosts of GPUs. A host's own cards go to the model axis first, and then to fsdp.
     """
@@ -127,7 +127,10 @@ def _axis_names(name: str) -> tuple[str | None, ...]:
 
 
 def _as_jit_spells_it(splits: list[list[str]], mesh: Mapping[str, int]) -> PartitionSpec:
-    """Without mesh axes of size 1 or trailing `None`s: a step's result then matches its input, and is traced once."""
+    """Returns a partition spec in the form that `jit` gives its results.
+
+    Without mesh axes of size 1 or trailing `None`s: a step's result then matches its input, and is traced once.
+    """
     entries = []
     for mesh_axes in splits:
         larger_than_one = tuple(axis for axis in mesh_axes if mesh[axis] > 1)
@@ -186,7 +189,7 @@ def fetch(tree: Any) -> Any:
 
 
 def _identity(array: jax.Array) -> jax.Array:
-    """Not a lambda, so that `jit` finds it compiled from one call to the next."""
+    """Returns its argument. It is not a lambda, so that `jit` finds it compiled from one call to the next."""
     return array
 
 

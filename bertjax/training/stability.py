@@ -82,7 +82,7 @@ def update_ratios(before: dict[str, jax.Array], params: Params) -> dict[str, jax
 
 
 def origin(metrics: Mapping[str, float]) -> str:
-    """Where a skipped step's values began to be non-finite, in words that follow "in"."""
+    """Returns where a skipped step's values began to be non-finite, in words that follow "in"."""
     if places := _not_finite(metrics, "output"):
         return f"the output of {some(places)}"
     if not math.isfinite(metrics["loss"]):
@@ -165,7 +165,7 @@ class SkipWatch:
         return ""
 
     def as_an_aside(self) -> str:
-        """For the end of another message that non-finite values have caused."""
+        """Returns a sentence for the end of another message that non-finite values have caused."""
         return f", and the step's non-finite values began in {self._origin}" if self.in_a_row else ""
 
     def advice(self, can_wait: bool) -> str:
@@ -184,7 +184,7 @@ def _not_finite(metrics: Mapping[str, float], kind: str) -> list[str]:
 
 
 def _first_going_backwards(places: list[str]) -> list[str]:
-    """Those that did not get their values from another of them. A gradient goes from the heads to the embeddings."""
+    """Returns the places where a bad gradient began, on its way from the heads to the embeddings."""
     if heads := [place for place in places if "encoder/" not in place and "embeddings" not in place]:
         return heads
     layers = [place.rpartition("/") for place in places if _STACK in place]

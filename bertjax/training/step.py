@@ -125,7 +125,10 @@ def row_keys(seed: Any, step: Any, rows: int) -> RowKeys:
 def evaluate(
     loss: Loss, params: Params, rows: Mapping[str, np.ndarray], mesh: Mesh, batch_size: int
 ) -> dict[str, float]:
-    """Every host has all the `rows`. The last batch is filled with zeros, which must carry no weight."""
+    """Returns the loss's metrics on held-out rows.
+
+    Every host has all the `rows`. The last batch is filled with zeros, which must carry no weight.
+    """
     count = len(rows["input_ids"])
     replicas = sharding.replicas(mesh.shape)
     batch_size = min(batch_size, math.ceil(count / replicas) * replicas)
@@ -153,7 +156,10 @@ def _unless(skip: jax.Array, update: Callable[[], Any], unchanged: Any, platform
 def _gradients(
     loss: Loss, mesh: Mesh, trained: Params, fixed: Params, batch: Batch, keys: RowKeys, whole: Sums | None = None
 ) -> tuple[Params, Sums]:
-    """For a micro-batch, `whole` has the counts of the whole batch, so that the micro-batches' gradients add up."""
+    """Returns a batch's gradients and sums.
+
+    For a micro-batch, `whole` has the counts of the whole batch, so that the micro-batches' gradients add up.
+    """
 
     def minimised(trained: Params) -> tuple[jax.Array, Sums]:
         sums = loss.sums(trained | fixed, batch, keys)
@@ -166,7 +172,7 @@ def _gradients(
 
 
 def _as_stored(grads: Params, mesh: Mesh) -> Params:
-    """Summed across devices in the working precision, then widened."""
+    """Returns gradients split as the weights are: summed in the working precision, then widened."""
     grads = jax.lax.with_sharding_constraint(grads, sharding.tree_shardings(grads, mesh))
     return jax.tree.map(lambda grad: grad.astype(jnp.float32), grads)
 

@@ -39,7 +39,7 @@ class Pass:
     name: str = "model"  # In messages.
 
     def predictions(self, tokens: float, masked: float) -> float:
-        """At how many positions it scores the vocabulary."""
+        """Returns at how many positions the pass scores the vocabulary."""
         at_masked = masked if self.scores_vocabulary else 0
         return at_masked + tokens if self.scores_every_token else at_masked
 

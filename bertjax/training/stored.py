@@ -115,7 +115,7 @@ def phase_stops(shares: Sequence[float], steps: int) -> list[int]:
 
 
 def stored_stops(stored: Mapping[str, Any]) -> list[int]:
-    """Those of the run whose config.json this is. The first release did not store them."""
+    """Returns the last step of each phase of a stored run. The first release did not store them."""
     return stored.get("phase_stops") or phase_stops([phase["share"] for phase in stored["phases"]], stored["steps"])
 
 

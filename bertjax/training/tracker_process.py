@@ -186,7 +186,7 @@ def _follow(client: Client, run: TrackedRun, ending: Ending) -> None:
 
 
 def _values(line: Line) -> dict[str, float]:
-    """Under the names that TensorBoard shows, such as train/loss. A null stands for a value that was not finite."""
+    """Returns a line's values under TensorBoard's names, such as train/loss. A null was not finite."""
     names = [name for name, value in line.items() if name not in ("split", "step") and value is not None]
     return {f"{line['split']}/{name}": line[name] for name in names}
 

@@ -96,7 +96,7 @@ class _Tracker:
         self._listener.join(1)
 
     def _speak(self, run: tracker_process.TrackedRun) -> None:
-        """On a thread, since a write waits when the process does not read."""
+        """Writes to the tracker's process. It runs on a thread, since a write waits when that does not read."""
         pipe: Any = self._process.stdin
         with contextlib.suppress(OSError), pipe:  # The process has died, which `_listen` reports.
             print(json.dumps(run._asdict()), file=pipe, flush=True)

@@ -51,7 +51,10 @@ class Workdir:
 
     @property
     def _spare_config(self) -> files.Path:
-        """Without its config, a run's checkpoints could not be told from another's."""
+        """Returns the path of the config's spare copy.
+
+        Without its config, a run's checkpoints could not be told from another's.
+        """
         return self.path / f".spare-{CONFIG}"
 
     def stored_config(self) -> dict[str, Any] | None:
@@ -75,7 +78,7 @@ class Workdir:
         return [run for run in (*trials, self) if run.has_progress() and run.stored_config()]
 
     def begun_run(self) -> "Workdir | None":
-        """This run, if it has made progress. For a sweep, one of its trials that has: they all start alike."""
+        """Returns this run if it has made progress, or for a sweep a trial that has. All trials start alike."""
         return next(iter(self.begun_runs()), None)
 
     def kept_tokenizer(self) -> Tokenizer | None:
@@ -179,7 +182,7 @@ def claim(name: files.PathLike) -> Iterator[Workdir]:
 
 
 def keep_compiled_programs(folder: files.Path) -> None:
-    """Unless the user has named a folder for them."""
+    """Has JAX keep compiled programs in the workdir, unless the user has named a folder for them."""
     chosen = jax.config.jax_compilation_cache_dir or str(folder)  # type: ignore[attr-defined]
     jax.config.update("jax_compilation_cache_dir", chosen)
     if files.is_remote(chosen):  # On a GPU, XLA would keep files of its own there, and it cannot write to a bucket.

@@ -231,10 +231,10 @@ def test_it_passes_on_two_processes(tmp_path):
 
 
 ONLY_A_KERNEL = """
-from bertjax.checking import findings, run
+from bertjax import checking
 def judge(context):
-    return findings.Finding("fail" if "--process-id=1" in sys.argv else "pass", "A kernel.")
-run.CHECKS = [run.Check("kernel", judge, "")]
+    return checking.CheckResult("fail" if "--process-id=1" in sys.argv else "pass", "A kernel.")
+checking.CHECKS = [checking.Check("kernel", judge, "")]
 """
 
 

@@ -8,7 +8,7 @@ import pytest
 import support
 from support import objectives
 
-from bertjax import config, plan
+from bertjax import config, plan, task_config
 from bertjax.config import keys, pretraining
 from bertjax.errors import UserError
 from bertjax.interop import families, loader
@@ -133,9 +133,9 @@ def test_the_steps_that_robertas_header_names_cost_what_bert_did():
 
 
 def test_the_manual_lists_how_debertas_recipe_differs_from_the_original():
-    _, _, section = (ROOT / "docs/objectives.md").read_text().partition("## DeBERTa-v3's recipe")
-    section, _, _ = section.partition("\n## ")
-    assert [word for word in ("enhanced mask decoder", "[CLS]", "clipp", "window") if word not in section] == []
+    _, _, section = (ROOT / "docs/pre-training.md").read_text().partition("- **DeBERTa-v3**")
+    section, _, _ = section.partition("\n- ")
+    assert [word for word in ("enhanced mask decoder", "[CLS]", "clip", "window") if word not in section] == []
 
 
 def test_flags_shorten_any_recipe_and_reach_its_phases():
@@ -178,5 +178,6 @@ def test_an_original_bert_config_gives_the_shape(tmp_path):
 
 def test_the_manual_explains_every_key():
     manual = (ROOT / "docs/config.md").read_text()
-    names = {key.dotted.replace("phases.0", "phases.N") for key in keys.all_keys(config.pretraining_defaults())}
-    assert [key for key in names if f"`{key}`" not in manual and not key.startswith("phases.1")] == []
+    configs = [config.pretraining_defaults(), *map(task_config.defaults, ("classification", "embedding", "reranking"))]
+    names = {key.dotted.replace("phases.0", "phases.N") for each in configs for key in keys.all_keys(each)}
+    assert [key for key in sorted(names) if f"`{key}`" not in manual and not key.startswith("phases.1")] == []

@@ -11,6 +11,7 @@ import pytest
 
 from bertjax.data import tables
 from bertjax.data.corpus import blocks
+from bertjax.data.corpus.layouts import Reading
 from bertjax.data.labelled import squad
 from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
@@ -41,7 +42,7 @@ SAVERS = {
 def readers(file):
     yield lambda: list(tables.read(TableSource(str(file)), ReadOptions()))
     if file.suffix in (".parquet", ".arrow"):
-        yield lambda: list(blocks.table_texts(files.path(file), file.suffix[1:], "text"))
+        yield lambda: list(blocks.table_texts(files.path(file), file.suffix[1:], Reading()))
 
 
 @pytest.mark.parametrize("name", SAVERS)

@@ -8,7 +8,7 @@ import bertjax
 from bertjax.data.labelled import conll, squad
 from bertjax.data.tables.source import ReadOptions, TableSource
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.large]
 
 
 def test_bert_large_scores_above_91_f1_on_squad(shared):

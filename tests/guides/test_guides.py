@@ -14,7 +14,7 @@ import bertjax
 from bertjax.data.labelled import squad
 from bertjax.data.tables.source import ReadOptions, TableSource
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.large]
 
 
 def write_table(file, rows):

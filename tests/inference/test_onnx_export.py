@@ -21,7 +21,7 @@ from bertjax.interop.onnx import model_file, translation
 from bertjax.model import parameters
 from bertjax.model.config import Head, HeadOptions
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
-from bertjax.text.examples import lay_out
+from bertjax.text.examples import lay_out, padded_batch
 
 SHAPES = [(37, 5, 20, 11), (3,), (9, 9), (64, 6)]  # The lengths of each batch's examples.
 FAMILIES = ("roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta-v2", "mpnet", "modernbert")
@@ -48,7 +48,7 @@ def assert_agrees(bundle, folder, shapes=SHAPES):
     outputs = onnx_export.choose_outputs(bundle, network)
     for lengths in shapes:
         examples = random_examples(bundle.tokenizer, lengths)
-        inputs = onnx_export.padded(examples, bundle.tokenizer.pad_id)
+        inputs = padded_batch(examples, bundle.tokenizer.pad_id)
         gaps = [max(lengths) - length for length in lengths]
         on_the_left = {name: np.stack(list(map(np.roll, values, gaps))) for name, values in inputs.items()}
         found, found_on_the_left = run(inputs), run(on_the_left)
@@ -90,7 +90,7 @@ def test_convert_writes_the_layout_that_servers_read(make, command, tmp_path):
     plain, quantized = operators(out / "onnx/model.onnx"), operators(out / "onnx/model_quantized.onnx")
     assert (plain["LayerNormalization"], plain["Softmax"], plain["Erf"], plain["Neg"]) == (5, 2, 2, 0)
     assert (quantized["MatMulInteger"], quantized["MatMul"]) == (6 * 2 + 2, 2 * 2)  # Only attention's own stay.
-    inputs = onnx_export.padded(random_examples(bundle.tokenizer, SHAPES[0]), bundle.tokenizer.pad_id)
+    inputs = padded_batch(random_examples(bundle.tokenizer, SHAPES[0]), bundle.tokenizer.pad_id)
     exact, rough = (model_file.open_session(out / name)(inputs) for name in (model_file.FLOAT32, model_file.INT8))
     assert 0 < np.abs(exact["logits"] - rough["logits"]).max() < 0.2
 
@@ -155,7 +155,7 @@ def test_every_family_and_head_agrees_with_us_and_with_transformers(tmp_path, mo
     model.save(tmp_path / "out", "onnx", int8=True)
     assert assert_agrees(model.bundle, tmp_path / "out") == names
 
-    inputs = onnx_export.padded(random_examples(model.tokenizer, [37]), model.tokenizer.pad_id)
+    inputs = padded_batch(random_examples(model.tokenizer, [37]), model.tokenizer.pad_id)
     found = model_file.open_session(tmp_path / "out/onnx/model.onnx")(inputs)
     theirs = families.their_inputs(model.config, inputs["input_ids"][0], inputs["token_type_ids"][0])
     if ending == "ForMultipleChoice":
@@ -209,6 +209,7 @@ def test_it_needs_no_pytorch_and_the_cards_example_runs(folder, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize(("name", "least", "most_lost"), [("sst2", 91.0, 1.0), ("stsb", 86.5, 0.5)])
 def test_released_models_lose_little_in_int8(shared, name, least, most_lost):
     from benchmarks import onnx_export as benchmark

@@ -167,7 +167,7 @@ def test_a_cross_encoders_activation_is_followed_and_carried(make, edit_json, tm
     edit_json(source / "config.json", sbert_ce_default_activation_function=SIGMOID)
     bertjax.load(source).save(tmp_path / "out")
     squashed = bertjax.load(tmp_path / "out")
-    squashed.network = plain.network
+    squashed._network = plain.network
     (raw,), (found,) = (model.classify([("hello", "the cat")]) for model in (plain, squashed))
     assert found["score"] == pytest.approx(1 / (1 + np.exp(-raw["score"])))
 

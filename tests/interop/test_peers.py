@@ -77,10 +77,10 @@ def assert_close(ours, theirs, tolerance=1e-4):
     ("name", "tolerance"),
     [
         (TINY, 1e-4),
-        pytest.param("google-bert/bert-base-uncased", 1e-4, marks=pytest.mark.slow),
-        pytest.param("google-bert/bert-base-cased", 1e-4, marks=pytest.mark.slow),
-        pytest.param("google-bert/bert-base-multilingual-cased", 1e-4, marks=pytest.mark.slow),
-        pytest.param("google-bert/bert-large-uncased", 1e-3, marks=pytest.mark.slow),
+        pytest.param("google-bert/bert-base-uncased", 1e-4, marks=[pytest.mark.slow, pytest.mark.large]),
+        pytest.param("google-bert/bert-base-cased", 1e-4, marks=[pytest.mark.slow, pytest.mark.large]),
+        pytest.param("google-bert/bert-base-multilingual-cased", 1e-4, marks=[pytest.mark.slow, pytest.mark.large]),
+        pytest.param("google-bert/bert-large-uncased", 1e-3, marks=[pytest.mark.slow, pytest.mark.large]),
     ],
 )
 def test_released_models_give_the_same_ids_and_logits(name, tolerance):
@@ -98,6 +98,7 @@ def test_released_models_give_the_same_ids_and_logits(name, tolerance):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_modernbert_base_gives_the_same_logits_beyond_its_window():
     name = "answerdotai/ModernBERT-base"
     texts = [" ".join(PAIRS[0] + PAIRS[1]) * 7]
@@ -113,6 +114,7 @@ def test_modernbert_base_gives_the_same_logits_beyond_its_window():
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_sentence_embeddings_match_sentence_transformers(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     peer = pytest.importorskip("sentence_transformers").SentenceTransformer(name, device="cpu")

@@ -17,7 +17,7 @@ import marshal
 import os
 import sys
 
-# The flags that have been checked for each command; docs/launcher.md says against what. `=` marks one that takes a
+# The flags that have been checked for each command; CONTRIBUTING.md says against what. `=` marks one that takes a
 # value, and `!` one that is required. --project and --zone are required here so that gcloud's defaults never count.
 FLAGS = {
     "storage cp": "--no-clobber",

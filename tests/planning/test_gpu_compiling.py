@@ -29,6 +29,7 @@ PLUGIN = pathlib.Path(sys.prefix) / "gpu-compiler"
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.large,
     pytest.mark.skipif(not (PLUGIN / "jax_plugins").is_dir(), reason="needs the CUDA plugin: make test-slow"),
 ]
 

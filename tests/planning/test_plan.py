@@ -85,6 +85,7 @@ def test_a_multi_host_step_moves_only_weights_and_scalars_between_chips():
 
 @needs_libtpu
 @pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize(
     "name, tpu",
     [

@@ -122,6 +122,7 @@ def test_the_best_step_is_the_model_if_the_run_got_worse_after_it(micro, finishe
 
 
 @pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize(
     "init, flags, characters",
     [

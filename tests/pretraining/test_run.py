@@ -213,6 +213,7 @@ def test_a_model_with_a_grown_vocabulary_trains_and_exports(micro, finished, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_large_takes_real_steps_in_both_phases(shared, tmp_path):
     flags = [f"--config.data.corpus={shared}/data/multilingual/emoji.txt", "--config.steps=3", "--config.batch_size=1"]
     codes, logs = support.finish(support.start(["--config=configs/large.py", *flags], tmp_path))
@@ -223,6 +224,7 @@ def test_large_takes_real_steps_in_both_phases(shared, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_continuing_bert_tiny_on_books_lowers_their_held_out_loss(shared, tmp_path):
     flags = ["--config.init=google/bert_uncased_L-2_H-128_A-2", f"--config.data.corpus={shared}/data/books"]
     flags += ["--config.steps=60", "--config.batch_size=8", "--config.learning_rate=3e-5"]
@@ -233,6 +235,7 @@ def test_continuing_bert_tiny_on_books_lowers_their_held_out_loss(shared, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_the_released_base_scores_well_on_our_held_out_pairs(shared, tmp_path):
     from bertjax.data.sampling import recipe
     from bertjax.data.sampling.masking import Masking

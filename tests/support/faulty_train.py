@@ -84,7 +84,7 @@ def printing_rows(batches, count, notice):
 
 
 loop.Controls.of, checkpoints.Checkpoints.save = faulty_controls, faulty_save
-in_order, pipeline.in_order = pipeline.in_order, announcing_tf_data
+in_order, pipeline.prefetched = pipeline.prefetched, announcing_tf_data
 if kind == "print-rows":
     loop.read_ahead = printing_rows
 if kind == "lose-input":

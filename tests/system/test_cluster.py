@@ -201,8 +201,8 @@ def test_a_lost_peer_is_retried_with_its_whole_error(child, error):
 def test_a_command_shows_the_errors_of_xla_and_not_tensorflows_search_for_a_gpu():
     program = """
 import os
-from bertjax.system import cli, framework
-cli.run(lambda _: print(list(framework.tensorflow().data.Dataset.range(0)), os.environ["TF_CPP_MIN_LOG_LEVEL"]))
+from bertjax.system import cli, runtime
+cli.run(lambda _: print(list(runtime.tensorflow().data.Dataset.range(0)), os.environ["TF_CPP_MIN_LOG_LEVEL"]))
 """
     environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)

@@ -96,13 +96,13 @@ def test_the_slowest_host_decides(choose, seconds, monkeypatch, other_host):
 def test_a_kernel_that_failed_once_is_tried_again_at_the_next_start(choose, seconds, monkeypatch):
     seconds.update(plain=2.0, gpu=1.0)
     with monkeypatch.context() as for_now:
-        for_now.setattr(autotune.Trial, "error", lambda trial, kernel: refuses(*[None] * 4))
+        for_now.setattr(autotune.AttentionTrial, "error", lambda trial, kernel: refuses(*[None] * 4))
         assert choose("auto") == "plain"
     assert choose("auto") == "gpu"
 
 
 def test_networks_with_heads_of_different_sizes_are_timed_apart(choose, seconds, monkeypatch):
-    monkeypatch.setattr(autotune.Trial, "error", lambda trial, kernel: 0.0)
+    monkeypatch.setattr(autotune.AttentionTrial, "error", lambda trial, kernel: 0.0)
     seconds.update(plain=1.0, gpu=2.0)
     assert choose("auto", ModelConfig(hidden_size=8, num_attention_heads=2)) == "plain"
     seconds.update(plain=2.0, gpu=1.0)

@@ -45,6 +45,7 @@ RUNS = {
 
 
 @pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize("name", RUNS)
 def test_a_devices_work_is_level_from_8_to_256_devices(name):
     flags = f"--xla_force_host_platform_device_count={max(DEVICE_COUNTS)} --xla_backend_optimization_level=0"

@@ -45,7 +45,7 @@ class TextBlock(abc.ABC):
     @property
     @abc.abstractmethod
     def size(self) -> int:
-        """In bytes."""
+        """Returns the size in bytes."""
 
     @property
     @abc.abstractmethod
@@ -167,7 +167,7 @@ class Readable(abc.ABC):
         """Changes whenever the content does. `known` remembers the digests that are slow to compute, by `stamp`."""
 
     def stamp(self) -> str | None:
-        """For one whose digest is slow to compute: something quick, which changes whenever that may have."""
+        """Returns a quick value that changes whenever the digest may have, if the digest is slow to compute."""
         return None
 
     def sentences(self) -> Iterator[str]:
@@ -300,7 +300,7 @@ def _whole_lines(pieces: Iterable[bytes], form: Form) -> Iterator[tuple[bytes, b
 
 
 def _best_cut(piece: bytes, form: Form) -> int:
-    """After the last whole line, or in wrapped text the last whole paragraph. 0 if no line ends here."""
+    """Returns the end of the last whole line, or in wrapped text of the last whole paragraph; or else 0."""
     after_line_feed = piece.rfind(b"\n") + 1
     after_return = piece.rfind(b"\r", after_line_feed, -1) + 1  # A line feed may still follow the very last byte.
     end = max(after_line_feed, after_return)

@@ -35,7 +35,7 @@ class StoreIndex:
     is_remote: bool  # Whether `compute` waits for a bucket.
 
     def open(self, folders: Sequence[files.Path]) -> np.ndarray:
-        """All the entries' numbers, end to end. Every host must call this.
+        """Returns all the entries' numbers, end to end. Every host must call this.
 
         They come from the first of `folders` that has them. Otherwise each host computes a share, and the first folder
         that can be written keeps the result.
@@ -91,7 +91,7 @@ class StoreIndex:
 
 
 def _load(file: files.Path) -> np.ndarray | None:
-    """None for a file that is missing or damaged. A ZIP archive has a checksum of its own."""
+    """Returns a stored index, or None if it is missing or damaged. A ZIP archive has a checksum of its own."""
     try:
         content = file.read_bytes()
     except FileNotFoundError:

@@ -98,7 +98,7 @@ def records_by_name(file: files.PathLike) -> str | None:
 
 
 def form_of_lines(lines: Iterable[str], asked: str) -> Form:
-    """Of a plain text file, from its first lines. `asked` is `Reading.layout`."""
+    """Returns the form of a plain text file, from its first lines. `asked` is `Reading.layout`."""
     if asked not in ("auto", "wrapped", "book"):
         return Form(asked)
     head = _head(lines)
@@ -109,7 +109,7 @@ def form_of_lines(lines: Iterable[str], asked: str) -> Form:
 
 
 def form_of_records(texts: Iterable[str], kind: str, asked: str) -> Form:
-    """From the texts of a file's first records. `kind` is one of `OF_RECORDS`."""
+    """Returns the form of a file of records, from its first texts. `kind` is one of `OF_RECORDS`."""
     if asked in ("book", "wiki", "wikitext"):
         return Form(asked, has_records=True, records_are_lines=True)
     lines = _as_lines(texts) if asked in ("auto", "sentences", "paragraphs") else []
@@ -150,7 +150,7 @@ def from_records(texts: Iterable[str], form: Form) -> Iterator[str]:
 
 
 def from_texts(texts: Iterable[str]) -> Iterator[str]:
-    """Each text is a document, and each of its lines a paragraph."""
+    """Yields the sentences of texts. Each text is a document, and each of its lines a paragraph."""
     for text in texts:
         for paragraph in text.split("\n"):
             yield from scripts.split_sentences(paragraph)
@@ -158,7 +158,7 @@ def from_texts(texts: Iterable[str]) -> Iterator[str]:
 
 
 def is_between_paragraphs(last: str, line: str, width: int) -> bool:
-    """In wrapped text, a paragraph ends at a blank line, or at a short line that had room for the next word."""
+    """Whether a paragraph of wrapped text ends: at a blank line, or at a line with room for the next word."""
     if not last or not line:
         return True
     next_word, _, _ = line.partition(" ")
@@ -212,7 +212,7 @@ def _as_lines(texts: Iterable[str]) -> list[str]:
 
 
 def _looks_like_wikitext(head: list[str]) -> bool:
-    """It opens with a title and a blank line. A piece of a larger file has at least a section's heading."""
+    """Whether a text opens with a title and a blank line, or has a section's heading, as WikiText does."""
     if len(head) > 1 and _WIKITEXT_TITLE.fullmatch(head[0]) and not head[1]:
         return True
     return any(
@@ -238,7 +238,7 @@ def _wrap_width(lines: list[str]) -> int:
 
 
 def _looks_wrapped(lines: list[str]) -> bool:
-    """In wrapped text most lines are nearly full, and stop anywhere in a sentence."""
+    """Whether most lines are nearly full and stop anywhere in a sentence, as in hard-wrapped text."""
     width = _wrap_width(lines)
     if len(lines) < _FEWEST_WRAPPED_LINES or width > _WIDEST_WRAP:
         return False
@@ -294,7 +294,10 @@ def _without_tags(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _with_breaks_at_titles(lines: Iterable[str]) -> Iterator[str]:
-    """Blank lines surround every heading. A formula or a table's key may look like a title, but follows text."""
+    """Yields WikiText's lines, with a document break at each title.
+
+    Blank lines surround every heading. A formula or a table's key may look like a title, but follows text.
+    """
     follows_blank = True
     for line in lines:
         if follows_blank and _WIKITEXT_TITLE.fullmatch(line):

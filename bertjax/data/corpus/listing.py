@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 def files_of(name: str, for_scoring: bool = False) -> list[files.Path]:
-    """In order, without hidden files, and without the workdirs and token stores that lie among them.
+    """Returns a source's files in order, without hidden files, workdirs and token stores.
 
     Of a saved DatasetDict they are its training split's, or `for_scoring` those of another split if it has one.
     """
@@ -162,7 +162,7 @@ def _walk(path: files.Path, depth: int = 0, for_scoring: bool = False) -> Iterat
 
 
 def _saved_data(folder: files.Path, children: list[files.Path], for_scoring: bool) -> list[files.Path]:
-    """In a folder that `datasets` saved: one split of a DatasetDict, or a Dataset's files without its caches."""
+    """Returns the files of a folder that `datasets` saved: of one split, and without its caches."""
     names = {child.name for child in children}
     try:
         if "dataset_dict.json" in names:

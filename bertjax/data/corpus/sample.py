@@ -34,7 +34,7 @@ class _Draw(NamedTuple):
 
 
 def passages(items: Sequence[Readable], characters: int) -> Iterator[Passage]:
-    """At most that many characters. A corpus that has no more comes whole, with each document as one passage."""
+    """Yields a sample of at most that many characters. A corpus that has no more comes whole, by document."""
     shuffled = list(items)
     random.Random(0).shuffle(shuffled)
     whole = _whole(shuffled, characters)
@@ -51,7 +51,7 @@ def passages(items: Sequence[Readable], characters: int) -> Iterator[Passage]:
 
 
 def _whole(items: Sequence[Readable], characters: int) -> list[Passage] | None:
-    """None if there is too much. The size of a compressed file's text is only known once it is read."""
+    """Returns all the text, or None if there is too much. A compressed file's size is known only once read."""
     if sum(item.text_size for item in items) > characters:
         return None
     documents: list[Passage] = [[]]
@@ -81,7 +81,7 @@ def _drawn(items: Sequence[Readable], size: int) -> Iterator[Passage]:
 
 
 def _draw_files(items: Sequence[Readable], size: int) -> Iterator[_Draw]:
-    """Where a file's fair share is too small to be worth reading it, it gets a larger one or none."""
+    """Yields how much to read of each file. A share too small to be worth reading becomes larger, or none."""
     rate = size / sum(item.text_size for item in items)
     chances = 0.5  # Summed, rather than drawn one by one, so that the sample's size does not vary.
     for number, item in enumerate(items):
@@ -113,7 +113,7 @@ def _draw_passages(draw: _Draw, stop: threading.Event) -> list[Passage]:
 
 
 def _draw_blocks(all_blocks: Iterable[TextBlock], count: int, rng: random.Random) -> list[TextBlock]:
-    """Reservoir sampling, since their number is not known ahead."""
+    """Draws blocks by reservoir sampling, since their number is not known ahead."""
     drawn: list[TextBlock] = []
     for number, block in enumerate(all_blocks):
         if number < count:

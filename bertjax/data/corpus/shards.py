@@ -82,7 +82,7 @@ class ShardFolder:
         return bool(_whole_group(group, self._read))
 
     def contents(self, group_count: int) -> Contents | None:
-        """None while any shard is missing."""
+        """Returns the contents of all the shards, or None while any is missing."""
         for group in range(group_count):  # Saves reading every record, each time that a share ends.
             if not any(_name(group, 0, prefix) in self._names for prefix in _PREFIXES):
                 return None
@@ -137,7 +137,7 @@ class ShardFolder:
 
 
 def read_object(file: files.Path) -> ShardRecord | None:
-    """None for a file that is missing, empty or cut short, which can then be made again."""
+    """Returns a shard's record, or None if the file is missing, empty or cut short."""
     try:
         content = json.loads(file.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -146,7 +146,7 @@ def read_object(file: files.Path) -> ShardRecord | None:
 
 
 def sketch_of(ids: np.ndarray, lengths: np.ndarray) -> Sketch:
-    """`ids` has the sentences end to end."""
+    """Returns the hashes of a few sentences, which show repeats. `ids` has the sentences end to end."""
     lengths = lengths[lengths > 0]
     hashes = sentence_hashes(ids, lengths)[lengths >= FEWEST_TOKENS]
     distinct, counts = np.unique(hashes, return_counts=True)

@@ -123,7 +123,7 @@ class PythonDocs(Readable):
         from pydoc_data.topics import topics
 
         def is_prose(paragraph: str) -> bool:
-            """Indented blocks are code, and rules of * or = underline headings and draw tables."""
+            """Whether a line is prose, and not indented code or a rule of * or = under a heading."""
             return paragraph[:1].isalpha() and not re.search(r"[*=+-]{4}", paragraph)
 
         seen: set[str] = set()
@@ -145,7 +145,7 @@ class Source:
     reading: Reading
 
     def fingerprint(self, known: dict[str, str]) -> str:
-        """Of the contents and how they are read; not of names, places or times, so that a corpus may move."""
+        """Returns a hash of the contents and how they are read. It has no names or times, so a corpus may move."""
         with concurrent.futures.ThreadPoolExecutor(HASHING_THREADS) as threads:
             digests = list(threads.map(lambda item: item.digest(known), self.items))
         how = [self.reading.layout, self.reading.encoding, self.reading.text_key]  # A new field must not change these.
@@ -183,7 +183,7 @@ def passages(sources: Sequence[Source], characters: int) -> Iterator[list[str]]:
 
 
 def sample_sentences(sources: Sequence[Source]) -> Iterator[str]:
-    """All the sentences of a small corpus; of a larger one, `SAMPLE_CHARACTERS` taken from all over it."""
+    """Returns all the sentences of a small corpus; of a larger one, `SAMPLE_CHARACTERS` taken from all over it."""
     return itertools.chain.from_iterable(passages(sources, SAMPLE_CHARACTERS))
 
 

@@ -1,4 +1,4 @@
-"""The token store: each source, tokenised once, whatever the length or recipe. docs/formats.md has the format.
+"""The token store: each source, tokenised once, whatever the length or recipe. CONTRIBUTING.md has the format.
 
 A source's folder is named by the fingerprints of its text and of the tokenizer, so a store made from anything else is
 never picked up. Its shards, end to end, are one sequence of ids in which a marker precedes every sentence.
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def fingerprints(store: files.Path, sources: Sequence[Source], share: Share | None = None) -> list[str]:
-    """Each source's fingerprint. Large files are hashed once, and again only when they are touched."""
+    """Returns each source's fingerprint. Large files are hashed once, and again only when they are touched."""
 
     def compute() -> list[str]:
         file = store / "digests.json"

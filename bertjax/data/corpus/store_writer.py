@@ -125,7 +125,10 @@ class _Crew:
         self._failures: list[BaseException] = []
 
     def start_reading(self, group: Group, is_own: Iterator[bool]) -> None:
-        """`is_own` says of each of the group's shards in turn whether it is this share's."""
+        """Starts the workers on a group of files.
+
+        `is_own` says of each of the group's shards in turn whether it is this share's.
+        """
         self._readers.submit(self._unless_stopping, self._read, group, is_own)
 
     def wait(self) -> None:

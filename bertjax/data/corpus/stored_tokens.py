@@ -163,7 +163,10 @@ class SourceTokens:
 
 
 def open_tokens(name: str, folder: files.Path, manifest: dict[str, Any]) -> SourceTokens:
-    """Every host must call this. Only a small source on a disk is checked here: see `with_checked_reads`."""
+    """Opens a source's stored tokens.
+
+    Every host must call this. Only a small source on a disk is checked here: see `with_checked_reads`.
+    """
     lengths = [record["tokens"] + record["sentences"] for record in manifest["shards"]]
     width = np.dtype(manifest["dtype"]).itemsize
     shards = [
@@ -201,7 +204,7 @@ def _sound_content(shard: _Shard) -> bytes:
 
 
 def _verify(shards: Sequence[_Shard]) -> None:
-    """All are looked at before the first error is raised, so that one more start rebuilds every damaged shard."""
+    """Checks all the shards before it raises, so that one more start rebuilds every damaged one."""
 
     def check(shard: _Shard) -> None:
         _sound_content(shard)

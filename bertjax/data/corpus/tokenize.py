@@ -120,7 +120,7 @@ def _joined(encoded: list[list[int]]) -> Encoded:
 
 
 def _count_stripped(sentences: Sequence[EncodedSentence], tokenizer: Tokenizer) -> learner.Stripped:
-    """For a tokenizer that strips accents: the words in a sample of the sentences, and how many of them it changes."""
+    """Counts the words in a sample of the sentences, and how many of them stripping accents changes."""
     strips_accents = isinstance(tokenizer, Subword) and tokenizer.strips_accents
     if isinstance(tokenizer, WordPiece):
         strips_accents = tokenizer.normalizer.strip_accents

@@ -120,13 +120,13 @@ def are_word_classes(tags: Collection[str]) -> bool:
 
 
 def usual_spellings(labels: Sequence[str]) -> dict[str, str]:
-    """Each of a model's labels respelled. Without one that begins an entity, a label such as M or S is a type."""
+    """Returns each label in IOB2's spelling. Without one that begins an entity, M or S is a type."""
     marks_beginnings = any(respelled(label).startswith("B-") for label in labels)
     return {label: respelled(label) if marks_beginnings else label for label in labels}
 
 
 def entity_tags(labels: Sequence[str]) -> dict[str, str]:
-    """Each of a model's labels as the tag to read entities from. Two nouns in a row are two, so a word class is B-."""
+    """Returns the tag to read entities from for each label. A word class is B-, so two nouns stay two."""
     return {label: f"B-{label}" for label in labels} if are_word_classes(labels) else usual_spellings(labels)
 
 
@@ -158,7 +158,7 @@ def as_iob2(tags: Sequence[str]) -> tuple[str, ...]:
 
 
 def _is_table(source: TableSource, data: ReadOptions, word_columns: str) -> bool:
-    """CoNLL's files are often called .tsv or .csv too, so there a header with lists under it decides."""
+    """Whether a file is a table. CoNLL's are often called .tsv too, so a header with lists under it decides."""
     if tables.holds_records(source) or source.format == "xlsx":
         return True
     top = [line for _, line in itertools.islice(files.read_lines(source.location, data.encoding), _TOP_LINES)]
@@ -190,7 +190,7 @@ def _from_row(row: Row, word_columns: str, tag_columns: str, is_named: bool) -> 
 
 
 def _blocks(source: TableSource, encoding: str) -> Iterator[_Block]:
-    """Blank lines end sentences, and -DOCSTART- begins a document."""
+    """Yields each sentence's lines. Blank lines end sentences, and -DOCSTART- begins a document."""
     document = NO_DOCUMENT
     all_lines = (_Line(number, text, _cells(text)) for number, text in files.read_lines(source.location, encoding))
     for kind, group in itertools.groupby(all_lines, _Line.kind):
@@ -285,7 +285,7 @@ def _is_numbered(source: TableSource, blocks: Sequence[_Block]) -> bool:
 
 
 def _column_of_entities(source: TableSource, lines: Sequence[_Line], word: int) -> int | None:
-    """Of several columns of tags, the one that has the entities. None if there are not several."""
+    """Returns which of several columns of tags has the entities, or None if there are not several."""
     after_word = range(word + 1, min(len(line.cells) for line in lines))
     by_column = {column: [respelled(line.cells[column]) for line in lines] for column in after_word}
     with_tags = [column for column, tags in by_column.items() if all(map(is_tag, tags))]

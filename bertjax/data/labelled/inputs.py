@@ -62,7 +62,7 @@ class Input:
 
 
 def from_values(values: Iterable[Any]) -> Iterator[Input]:
-    """Each value is a string, a pair of strings, a dict like a JSON line, a DataFrame's row, or already an `Input`."""
+    """Yields an `Input` for each string, pair of strings, dict, DataFrame row or `Input`."""
     if hasattr(values, "columns") and hasattr(values, "itertuples"):  # To loop over it would give its columns' names.
         columns = list(values.columns)
         values = (dict(zip(columns, row, strict=True)) for row in values.itertuples(index=False, name=None))
@@ -168,7 +168,7 @@ class InputFile:
             yield Input(row.where, fields, row)
 
     def _places(self, row: Row) -> dict[str, int]:
-        """Where each field of an input is in the rows that have this one's header."""
+        """Returns where each field of an input is in the rows that have this one's header."""
         header, flags, needs = row.header, self.flags, self.needs
         places = {column_key(name).replace(" ", "_"): place for place, name in enumerate(header.written) if name}
         # Headers of exported tables come as "Text" or "text ". An exact name outranks those.
@@ -249,7 +249,7 @@ def open_file(file: str | None, flags: InputOptions, needs: InputColumns, twice:
 
 
 def has_byte_order_mark(file: InputFile) -> bool:
-    """Excel writes one, and needs it to tell that a CSV file is UTF-8."""
+    """Whether the input begins with a byte-order mark, which Excel needs to tell that a CSV file is UTF-8."""
     if file.format not in DELIMITED:
         return file.format == "xlsx"
     if codecs.lookup(file.flags.encoding).name != "utf-8":  # Without the mark, Excel would read the output in that.

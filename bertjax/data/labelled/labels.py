@@ -215,7 +215,10 @@ def _from_columns(row: Row, columns: list[str]) -> tuple[str, ...] | None:
 
 
 def _refuse_several_columns(row: Row, data: ReadOptions) -> None:
-    """`data.label` may list other names for the one column. Columns of 0 and 1 that differ are not that."""
+    """Refuses several label columns that disagree.
+
+    `data.label` may list other names for the one column. Columns of 0 and 1 that differ are not that.
+    """
     keys = row.header.find(data.label)
     if len(keys) < 2:
         return
@@ -241,7 +244,7 @@ def _own_mark(text: str) -> str | None:
 
 
 def _decimal_marks(texts: Collection[str], decimal_comma: bool) -> dict[str, str]:
-    """For each of the two marks in a number such as 1,200 or 1.200, the decimal mark by which to read that number.
+    """Returns the decimal mark by which to read a number such as 1,200, and one such as 1.200.
 
     A mark that the file leaves in doubt is absent.
     """

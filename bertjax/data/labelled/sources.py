@@ -113,7 +113,7 @@ def _in_tfds(data: ReadOptions) -> dict[str, TableSource]:
 
 
 def _choose(data: ReadOptions, available: Sequence[str]) -> dict[str, str]:
-    """Each split's name: the one in the config, else the one that is called so, as in train.tsv or eng.testa."""
+    """Returns each split's name: the one in the config, or else one such as train.tsv or eng.testa."""
     named = {split: getattr(data, split) for split in _SPLIT_NAMES}
     chosen = {}
     for split, pattern in _SPLIT_NAMES.items():

@@ -77,7 +77,7 @@ def read(source: TableSource, data: ReadOptions) -> list[Question]:
 
 
 def _rows(source: TableSource, data: ReadOptions) -> Iterator[tuple[Row, _Columns]]:
-    """Each question's row, and the names of its columns. Only a table's may be named by the `data.*` keys."""
+    """Yields each question's row, and the names of its columns. The `data.*` keys may rename a table's."""
     usual = _Columns()
     named = _Columns(
         question=tables.or_usual(data.text, ReadOptions.text, usual.question),
@@ -140,7 +140,7 @@ def _holds_answers(cell: Any, listed: list[Any]) -> bool:
 
 
 def _lone_answer(cell: Any, start_cell: Any) -> list[Answer]:
-    """As a spreadsheet has it. Without an `answer_start`, it is the first copy in the context."""
+    """Returns the answer in a spreadsheet's cell. Without an `answer_start`, it is the context's first copy."""
     text, start = as_text(cell).strip(), as_text(start_cell).strip()
     if not text:
         return []

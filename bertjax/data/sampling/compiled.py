@@ -49,7 +49,10 @@ def _compile(function: Callable[..., Any]) -> Any:
 
 
 def _numba() -> Any:
-    """numba imports `coverage` if there is one, and fails if that is a script of the same name beside the program's."""
+    """Imports numba.
+
+    numba imports `coverage` if there is one, and fails if that is a script of the same name beside the program's.
+    """
     is_hidden = sys.modules.setdefault("coverage", None) is None  # type: ignore[arg-type]
     try:
         import numba.extending

@@ -93,7 +93,7 @@ def single_spans(text: Documents, length: int, template: Template) -> np.ndarray
 
 
 def joined(text: Documents, separator: Sequence[int]) -> Documents:
-    """All the documents as one, with a separator between them, so that RoBERTa's full rows can cross between them."""
+    """Returns all the documents as one, with separators, so that RoBERTa's full rows can cross them."""
     separator_ids = np.array(separator, text.tokens.dtype)
     tokens = np.empty(len(text.tokens) + len(separator) * len(text.documents), text.tokens.dtype)
     sentences = np.empty_like(text.sentences)
@@ -190,7 +190,7 @@ def _draw_pairs(
 
 @compiled.helper
 def _reach(starts: np.ndarray, first: int, end: int, target: int) -> int:
-    """Where the sentences from `first` stop once they have `target` tokens: after at least one, and by `end`."""
+    """Returns where the sentences from `first` reach `target` tokens: after at least one, and by `end`."""
     stop = first + 1
     while stop < end and starts[stop] - starts[first] < target:
         stop += 1
@@ -209,7 +209,7 @@ def _another_document(count: int, avoided: int, state: np.ndarray) -> int:
 
 @compiled.helper
 def _truncated_start(starts: np.ndarray, first: int, stop: int, kept: int, budget: int, state: np.ndarray) -> int:
-    """Where the sentences from `first` to `stop` begin, once only `kept` of their tokens are left."""
+    """Returns where the sentences from `first` to `stop` begin, once only `kept` of their tokens are left."""
     length = starts[stop] - starts[first]
     excess = length - kept
     if stop - first == 1 and length > budget // 2:
@@ -231,7 +231,7 @@ def _below(limit: int, state: np.ndarray) -> int:
 
 @compiled.helper
 def _uniform(state: np.ndarray) -> float:
-    """SplitMix64. A library's generator might change with its version, and stored counts of rows would go wrong."""
+    """Draws a number by SplitMix64. A library's generator might change, and stored counts would go wrong."""
     state[0] += np.uint64(0x9E3779B97F4A7C15)
     bits = state[0]
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

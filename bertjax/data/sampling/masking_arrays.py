@@ -52,7 +52,7 @@ class Arrays:
         return np.roll(values, places)
 
     def edges(self, sizes: Array) -> Array:
-        """Where each item starts if they are laid end to end, and at the end their total."""
+        """Returns where each item starts if they are laid end to end, and at the end their total."""
         return np.cumsum(np.insert(sizes, 0, 0), dtype=np.int32)
 
     def add_up(self, values: Array, groups: Array, group_count: Array) -> Array:
@@ -84,7 +84,7 @@ class Arrays:
         return self.add_up(self.zeros(self.size(groups), np.int32) + 1, groups, group_count)
 
     def spread(self, sizes: Array) -> tuple[Array, Array]:
-        """For items laid end to end: the item that each place is in, and how many of its places come before."""
+        """Returns, for items laid end to end, the item that each place is in and its index within that item."""
         edges = self.edges(sizes)
         ending_here = self.count(edges[1:], edges[-1] + 1)
         item = self.edges(ending_here)[1:-1]

@@ -29,12 +29,12 @@ class Places:
 
     @property
     def row(self) -> np.ndarray:
-        """Each excerpt's."""
+        """Returns the row that each excerpt is in."""
         return self._cells() // self.table.shape[1]
 
     @property
     def index_in_row(self) -> np.ndarray:
-        """For each excerpt, how many of its row's come before it."""
+        """Returns for each excerpt how many others come before it in its row."""
         return self._cells() % self.table.shape[1]
 
     def _cells(self) -> np.ndarray:

@@ -63,7 +63,7 @@ class Parts:
         return self.sources[0].is_remote  # They are all in one store.
 
     def identity(self, source: int) -> list[object]:
-        """All that decides what text a source's training parts hold."""
+        """Returns all that decides what text a source's training parts hold."""
         return [self.sources[source].identity, self.size, self._held_out_numbers[source]]
 
     def training_part(self, source: int, ordinal: int) -> Part:
@@ -124,7 +124,7 @@ class Parts:
         return stored[self._boundary(stored, 0) : self._boundary(stored, (parts.stop - parts.first) * self.size)]
 
     def _boundary(self, stored: np.ndarray, earliest: int) -> int:
-        """Where a part starts: at the next document if that is within half a part, or else at the next sentence."""
+        """Returns where a part starts: at the next document if that is near, or else at the next sentence."""
         sentence_marker, document_marker = self._markers
         ahead = stored[earliest:]
         found = np.flatnonzero(ahead[: self.size // 2] == document_marker)

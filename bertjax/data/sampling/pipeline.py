@@ -96,7 +96,7 @@ class Pipeline:
         weights: Sequence[float] = (),
         index_folders: Sequence[files.Path] = (),
     ):
-        """Every host must make it. The counts of rows are kept in `index_folders`, or made anew if there are none.
+        """Counts the rows, or reads the counts from `index_folders`. Every host must make one.
 
         `weights` gives each source's share of the tokens. Without them, all sources go through their epochs together.
         """
@@ -338,13 +338,13 @@ class Dispenser(Generic[T]):
 
 
 def _lane_count(batch_size: int) -> int:
-    """As many lanes as share the batch evenly, within the limits."""
+    """Returns as many lanes as share the batch evenly, within the limits."""
     most = min(max(batch_size // _FEWEST_LANE_ROWS, 1), _MOST_LANES)
     return max(count for count in range(1, most + 1) if batch_size % count == 0)
 
 
 def _row_shares(sources: Sequence[WindowCounts], weights: Sequence[float]) -> list[float]:
-    """Each source's share of the rows. Where its rows hold less text, the same weight takes more of them."""
+    """Returns each source's share of the rows. Emptier rows need a larger share for the same weight."""
     if not any(counts.totals.tokens for counts in sources):
         raise UserError("The corpus is too small: no text is left for training after the hold-out.")
     if weights and not any(weight and counts.totals.tokens for weight, counts in zip(weights, sources, strict=True)):

@@ -142,7 +142,7 @@ class Records:
         }
 
     def _scan(self, file: files.Path, vocab_size: int) -> np.ndarray:
-        """Where each record starts, and at the end the file's length."""
+        """Returns where each record starts, and at the end the file's length."""
         tf = tensorflow()
         sizes = [np.zeros(1, np.int64)]
         log.info("Checking %s.", file)

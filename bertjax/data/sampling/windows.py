@@ -96,7 +96,7 @@ class Windows:
         return place_all(self._recipe, text, self._template, (window, drawing), truncation_seed)
 
     def counts(self, index_folders: Sequence[files.Path]) -> WindowCounts:
-        """From the index, which is made if it is missing. Every host must call this."""
+        """Returns the windows' counts from the index, which is made if it is missing. Every host must call this."""
         recipe, template = self._recipe, self._template
         identity = [
             self._parts.identity(self._source),
@@ -127,7 +127,10 @@ class Windows:
         return [*rows, *totals.tolist()]
 
     def _totals(self, excerpts: np.ndarray, separators: int) -> Totals:
-        """`separators` is how many of the excerpts' tokens stand between joined documents, and are not text."""
+        """Returns the counts of a window's rows and tokens.
+
+        `separators` is how many of the excerpts' tokens stand between joined documents, and are not text.
+        """
         b_lengths = excerpts["b_length"]
         is_random = excerpts["is_random"] > 0
         is_true_pair = (b_lengths > 0) & ~is_random & (excerpts["is_swapped"] == 0)

@@ -43,7 +43,7 @@ def read(
 
 
 def rows(source: TableSource, data: ReadOptions, wanted: WantedColumns, quiet: bool = False) -> Iterator[Row]:
-    """Any table's rows, as they are. `quiet` is for a second reading, which has nothing new to say."""
+    """Yields any table's rows as they are. `quiet` is for a second reading, which has nothing new to log."""
     if data.header_row < 0:
         raise UserError(f"{wanted.header_flag}{data.header_row} should be the number of a row, counted from 1.")
     is_named = wanted.is_named or (data.text != ReadOptions.text and len(names(data.text)) == 1)
@@ -74,7 +74,7 @@ def holds_records(source: TableSource) -> bool:
 
 
 def pair_column(data: ReadOptions) -> str:
-    """Where the second text is if there is one, or "" if none is wanted."""
+    """Returns the name of the second text's column, or "" if none is wanted."""
     return "" if data.text_pair == NO_PAIR else data.text_pair or PAIR_COLUMN
 
 
@@ -126,7 +126,7 @@ def _without_summary(found: Iterable[Row], text_column: str, data: ReadOptions) 
 
 
 def _is_summary(row: Row, text_column: str, label: str, labels_seen: set[str], data: ReadOptions) -> bool:
-    """It begins with a word such as Total. That word may also be a text, if it has a class that other rows have."""
+    """Whether a row begins with a word such as Total, and has no class that other rows have."""
     first = next((value for value in row.values if value not in (None, "")), "")
     if not isinstance(first, str) or first.strip(" :").casefold() not in _SUMMARY_WORDS or first.strip() == label:
         return False
@@ -142,7 +142,7 @@ def _is_summary(row: Row, text_column: str, label: str, labels_seen: set[str], d
 
 
 def _cell(row: Row, columns: str) -> str:
-    """Unlike `Row.get`, it does not count as using the column."""
+    """Returns a cell. Unlike `Row.get`, it does not count as using the column."""
     found = row.header.find(columns)
     return as_text(row.values[row.header.places[found[0]]]).strip() if found else ""
 

@@ -87,7 +87,10 @@ def file_batches(
 
 
 def write_parquet(table: ResultTable, stream: BinaryIO, original: Iterator["pyarrow.RecordBatch"] | None) -> None:
-    """`original` is the input again, if it has Arrow's types. Its columns are then copied, and never converted."""
+    """Writes a Parquet file.
+
+    `original` is the input again, if it has Arrow's types. Its columns are then copied, and never converted.
+    """
     import pyarrow
     import pyarrow.parquet
 
@@ -192,7 +195,7 @@ def _own_as_arrow(own: CopiedColumns, group: Sequence[ResultRow]) -> "pyarrow.Ta
 
 
 def _column_as_arrow(column: Column, values: Sequence[Any]) -> "pyarrow.Array":
-    """With the type that all the column's values fit, in every row group; or else as text."""
+    """Returns a column with the type that all its values fit, in every row group, or else as text."""
     import pyarrow
 
     types = [
@@ -231,7 +234,7 @@ def _as_strings(values: Sequence[Any]) -> "pyarrow.Array":
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
-    """Parquet's readers refuse a name that comes twice, so the second gets ".1", as pandas would give it."""
+    """Returns the names with ".1" after a repeat, as in pandas. Parquet's readers refuse repeats."""
     found: list[str] = []
     for name in names:
         numbered = (f"{name}.{number}" for number in itertools.count(1))

@@ -197,7 +197,7 @@ def _top_rows(lines: Sequence[Line], delimiter: str) -> list[TopRow]:
 
 
 def _fitting_delimiter(source: TableSource, top: Sequence[TopRow], width: int) -> str | None:
-    """For a file without a header: the delimiter that gives its rows as many cells as the user has listed."""
+    """Returns the delimiter that gives a file without a header as many cells as the user has listed."""
     shares = {}
     for delimiter, rows in itertools.groupby(top, lambda row: row.delimiter):
         counts = [len(row.cells) for row in rows]

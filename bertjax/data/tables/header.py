@@ -33,7 +33,7 @@ class TopRow(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Up to its last cell that is filled."""
+        """Returns a row's number of cells, up to the last that is filled."""
         return max(place for place, cell in enumerate(self.cells, 1) if as_text(cell).strip())
 
     @property
@@ -111,7 +111,10 @@ def find_header(file: str, top: Sequence[TopRow], wanted: WantedColumns, usual_d
 
 
 def header_of(row: TopRow, where: str) -> Header:
-    """Without the empty names at its end, so that text which spills over cannot hide in an unnamed last column."""
+    """Returns the header that a row's cells make.
+
+    Without the empty names at its end, so that text which spills over cannot hide in an unnamed last column.
+    """
     return Header([as_text(cell) for cell in row.cells[: row.width]], where=where)
 
 

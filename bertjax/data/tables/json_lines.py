@@ -40,7 +40,7 @@ def document(source: TableSource, encoding: str) -> Any:
 
 
 def rows(records: Iterable[tuple[str, Any]]) -> Iterator[Row]:
-    """Of (where, object). Objects that have the same keys share a header."""
+    """Yields a row for each (where, object). Objects that have the same keys share a header."""
     headers: dict[tuple[str, ...], Header] = {}
     for where, record in records:
         if not isinstance(record, dict):

@@ -110,7 +110,7 @@ def cell_text(value: Any) -> str:
 
 
 def encodable(value: Any) -> Any:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot. It becomes that spelling."""
+    """Returns a text with escapes for halves of surrogate pairs, which JSON can spell and UTF-8 cannot."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):

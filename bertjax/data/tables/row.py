@@ -110,7 +110,7 @@ class Row:
 
     @property
     def cells(self) -> dict[str, Any]:
-        """By `column_key`. Looking here does not count as using a column."""
+        """Returns the values by `column_key`. Looking here does not count as using a column."""
         return dict(zip(self.header.keys, self.values, strict=True))
 
     @property
@@ -157,7 +157,7 @@ class Row:
 
 @functools.lru_cache(1024)
 def column_key(name: str) -> str:
-    """Letter case, and spaces or underscores, make no difference to a column's name."""
+    """Returns a column's name without its letter case, spaces and underscores."""
     visible = "".join(character for character in name if unicodedata.category(character) != "Cf")
     return " ".join(unicodedata.normalize("NFKC", visible).replace("_", " ").casefold().split())
 
@@ -186,7 +186,7 @@ def as_list(value: Any, where: str = "") -> list[Any] | None:
 
 
 def as_object(value: Any, where: str = "") -> dict[Any, Any] | None:
-    """Like `as_list`, for an object."""
+    """Returns a cell as a dict, as `as_list` does for a list."""
     parsed = parse_literal(value, where) if isinstance(value, str) else value
     return parsed if isinstance(parsed, dict) else None
 

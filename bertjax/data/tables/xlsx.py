@@ -127,14 +127,14 @@ class _Scanner:
 
 
 def check_fits(own: CopiedColumns) -> None:
-    """Before the model runs."""
+    """Refuses input that a sheet cannot hold, before the model runs."""
     _check_sheet_size(own.row_count + 1, len(own.columns))
     for column in own.columns:
         _check_cell_size(column.longest_text, f"A text in the column {column.name!r}")
 
 
 def write(table: ResultTable, stream: BinaryIO) -> None:
-    """Each cell says what type it has, so any text stays text."""
+    """Writes a workbook. Each cell says what type it has, so any text stays text."""
     import openpyxl
 
     _check_sheet_size(table.own.row_count + 1, len(table.names))
@@ -268,7 +268,10 @@ def _numbered_rows(rows: Iterable[_SheetRow], header: Header, name: str) -> Iter
 
 
 def _read_notes(archive: zipfile.ZipFile, sheet: Any) -> _Notes:
-    """`sheet` is one of openpyxl's read-only sheets, from this archive."""
+    """Reads where a sheet has formulas and merged cells.
+
+    `sheet` is one of openpyxl's read-only sheets, from this archive.
+    """
     part = sheet._worksheet_path
     if not _has_formula_or_merge(archive, part):
         return _Notes()
@@ -289,7 +292,7 @@ def _cell_name(number: int, place: int) -> str:
 
 
 def _has_formula_or_merge(archive: zipfile.ZipFile, part: str) -> bool:
-    """Most sheets have neither, and searching the bytes is far quicker than parsing them."""
+    """Whether a sheet has a formula or a merged cell. Searching the bytes is far quicker than parsing them."""
     overlap = b""
     with archive.open(part) as stream:
         while piece := stream.read(_READ_BYTES):

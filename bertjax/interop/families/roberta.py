@@ -77,7 +77,10 @@ class Roberta(TransformersFamily):
 
 
 def read_positions(fields: Fields, source: object, offset: int) -> ModelFields:
-    """transformers' `max_position_embeddings` counts the table's rows, and ours the tokens that it has room for."""
+    """Returns the config's fields for positions.
+
+    transformers' `max_position_embeddings` counts the table's rows, and ours the tokens that it has room for.
+    """
     rows = fields.get("max_position_embeddings", 512)
     if not isinstance(rows, int) or rows <= offset:
         raise UserError(f"{source} has max_position_embeddings={rows!r}, but its first token reads row {offset}.")
@@ -103,7 +106,7 @@ def heads(pooler: str, task: SavedTask | None) -> Iterator[Tensor]:
 
 
 def is_unused_pooler(name: str, fields: Fields) -> bool:
-    """Older releases of transformers saved one with every sequence classifier."""
+    """Whether a tensor is of the pooler that older transformers saved with every sequence classifier."""
     return "pooler.dense." in name and task_classes.read_kind(fields) == "classification"
 
 

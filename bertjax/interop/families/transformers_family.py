@@ -195,7 +195,10 @@ def read_activation(fields: Fields, source: object, key: str = "hidden_act", def
 
 
 def require_exact_gelu(fields: Fields, source: object) -> None:
-    """For a family whose masked-LM head has that activation whatever the config says. Ours has the encoder's."""
+    """Refuses an activation other than the exact GELU.
+
+    For a family whose masked-LM head has that activation whatever the config says. Ours has the encoder's.
+    """
     if read_activation(fields, source) != "gelu_erf":
         require(fields, source, hidden_act="gelu")
 
@@ -205,7 +208,10 @@ def their_activation(name: str) -> str:
 
 
 def write_first_and_last_ids(template: Template) -> Fields:
-    """transformers' defaults for these are ids of the released vocabulary."""
+    """Returns config.json's ids of an example's first and last tokens.
+
+    transformers' defaults for these are ids of the released vocabulary.
+    """
     return {"bos_token_id": template.before[0], "eos_token_id": template.after[-1] if template.after else None}
 
 

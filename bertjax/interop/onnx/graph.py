@@ -66,7 +66,7 @@ class Graph:
     def node(
         self, op: str, inputs: Sequence[Node], shape: Sequence[Size], dtype: Any = None, **attributes: Any
     ) -> Node:
-        """Without a `dtype`, it has that of its first input."""
+        """Adds a node. Without a `dtype`, it has that of its first input."""
         dtype = inputs[0].dtype if dtype is None else dtype
         return self._once((op, *inputs, *attributes.items()), op, inputs, attributes, shape, dtype)
 
@@ -158,7 +158,7 @@ class Graph:
 
 
 def needed_for(outputs: Sequence[Node]) -> list[Node]:
-    """These nodes and all that they read, each after its inputs."""
+    """Returns these nodes and all that they read, each after its inputs."""
     found: set[Node] = set()
     waiting = list(outputs)
     while waiting:

@@ -125,7 +125,7 @@ def _with_new_axes(graph: Graph, equation: Equation, node: Node) -> Node:
 
 
 def _elementwise(graph: Graph, equation: Equation, inputs: list[Node]) -> Node | None:
-    """None for a primitive of another kind."""
+    """Translates an elementwise primitive. Returns None for any other."""
     dtype = _dtype(equation)
 
     def apply(op: str, *operands: Node) -> Node:
@@ -152,7 +152,7 @@ def _elementwise(graph: Graph, equation: Equation, inputs: list[Node]) -> Node |
 
 
 def _broadcast(shapes: Sequence[Shape]) -> Shape:
-    """Each shape has the same number of axes, or none."""
+    """Returns the common shape of several, each of which has the same number of axes or none."""
     by_axis = zip(*filter(None, shapes), strict=True)
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in by_axis)
 
@@ -269,7 +269,7 @@ def _matmul(graph: Graph, left: _Factor, right: _Factor) -> Node:
 
 
 def _gather(graph: Graph, equation: Equation, table: Node, indices: Node) -> Node:
-    """Each axis of the table is matched with a batch axis of the indices, or is indexed, or is taken whole.
+    """Translates a gather whose table's axes are each matched with a batch axis, indexed, or taken whole.
 
     Unlike JAX, ONNX refuses an index beyond the table, such as a position that the model does not have.
     """

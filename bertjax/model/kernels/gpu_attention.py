@@ -42,7 +42,7 @@ _LEAST_TILE = 16  # Tokens. Triton multiplies no smaller matrices.
 
 
 def _for_heads_of(query: Any, tiling: Tiling) -> Tiling:
-    """Where a head takes more bytes, in float32 or at a larger size, a tile has fewer tokens."""
+    """Returns the tiling with fewer tokens a tile where a head is larger or in float32."""
     ratio = max(query.shape[-1] * query.dtype.itemsize // _HEAD_BYTES, 1)
     if ratio == 1:
         return tiling

@@ -36,7 +36,7 @@ def padded_heads(heads: int, size: int) -> tuple[int, int]:
 
 
 def slabs(query: Any, size: int) -> Iterator[tuple[slice, list[tuple[int, slice]]]]:
-    """Each slab's lanes, with the index of each head in it and that head's lanes within the slab."""
+    """Yields each slab's lanes, with the index of each head in it and that head's lanes within the slab."""
     width = max(size, LANES)
     for start in range(0, query.shape[1], width):
         heads = [((start + offset) // size, slice(offset, offset + size)) for offset in range(0, width, size)]

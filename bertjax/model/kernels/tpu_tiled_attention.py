@@ -78,7 +78,7 @@ def backward(
 
 
 def sweeps(pattern: Pattern, holds_queries: bool) -> Sweeps:
-    """They cover every pair of tiles in which a query sees a key, and may cover more."""
+    """Returns sweeps that cover every pair of tiles in which a query sees a key, and perhaps more."""
     needed = _needed(pattern)
     if not holds_queries:
         needed = needed.mT

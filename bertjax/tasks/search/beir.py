@@ -100,7 +100,7 @@ def _entries(file: files.Path) -> Iterator[_Entry]:
 
 
 def _read_grades(file: files.Path) -> dict[str, dict[str, float]]:
-    """By query and then document, for the grades above 0. A query with none cannot be scored."""
+    """Returns the grades above 0, by query and then document. A query with none cannot be scored."""
     grades: dict[str, dict[str, float]] = {}
     columns = "query-id,corpus-id,score"
     advice = "Its columns should be query-id, corpus-id and score."

@@ -202,7 +202,7 @@ def _prepared(prompt: str, text: str, kept: Embedding) -> str:
 
 
 def _as_read(example: Example) -> tuple[int, ...]:
-    """Equal for texts that differ only in what the tokenizer or truncation takes away."""
+    """Returns a key that is equal for texts which the model reads as the same tokens."""
     return tuple(example.input_ids)
 
 

@@ -21,7 +21,7 @@ _NEVER = -1e9  # A logit with no probability. It is finite, since a padding quer
 
 
 def in_batch_negatives(vectors: jax.Array, batch: Batch, widths: Sequence[int], scale: float) -> Sums:
-    """Each query's cross-entropy over the batch's documents, on scaled cosines. The accuracy is at the first width."""
+    """Returns each query's cross-entropy over the batch's documents, and the accuracy at the first width."""
     documents = axes.constrain(_pick(vectors, batch["documents"]))
     is_document = batch["documents"] >= 0
     documents_by_width = [_unit_length(documents[:, :width]) for width in widths]

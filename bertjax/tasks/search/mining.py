@@ -106,7 +106,7 @@ def _miner(name: str, open_model: OpenModel) -> IndexSearcher:
 
 
 def _known(pairs: Sequence[Pair], collection: Collection) -> list[list[int]]:
-    """For each query, the documents that cannot be new negatives: its positives, its negatives and itself."""
+    """Returns for each query the documents that cannot be new negatives: its own, and itself."""
     numbers = numbered_documents(pairs)
     known = {query: set(itself) for query, itself in zip(collection.queries, collection.ruled_out, strict=True)}
     for pair in pairs:

@@ -106,7 +106,7 @@ def form_of(source: TableSource, data: ReadOptions) -> Form:
 
 
 def positives_by_query(pairs: Sequence[Pair]) -> dict[str, set[str]]:
-    """In the order of the file."""
+    """Returns each query's positives, in the order of the file."""
     found: dict[str, set[str]] = {}
     for pair in pairs:
         found.setdefault(pair.query, set()).add(pair.label)
@@ -114,7 +114,7 @@ def positives_by_query(pairs: Sequence[Pair]) -> dict[str, set[str]]:
 
 
 def numbered_documents(pairs: Sequence[Pair]) -> dict[str, int]:
-    """Each distinct positive and negative, in the order of the file."""
+    """Numbers each distinct positive and negative, in the order of the file."""
     distinct = dict.fromkeys(text for pair in pairs for text in (pair.label, *pair.negatives))
     return {text: number for number, text in enumerate(distinct)}
 
@@ -130,7 +130,7 @@ def collection(pairs: Sequence[Pair]) -> Collection:
 
 
 def as_pairs(cases: Sequence[Any]) -> list[Pair]:
-    """Lone texts have no answers to be scored by, so the first half of each searches for its second half."""
+    """Returns cases as pairs. Of a lone text, the first half searches for its second half."""
     pairs = []
     for case in cases:
         if isinstance(case, Pair):
@@ -144,7 +144,7 @@ def as_pairs(cases: Sequence[Any]) -> list[Pair]:
 
 
 def first_text(case: Case) -> str:
-    """Without the differences of case and spacing that would hide a repeat."""
+    """Returns a case's first text, without the differences of case and spacing that would hide a repeat."""
     text = case.query if isinstance(case, Pair) else case.text
     return " ".join(text.casefold().split())
 

@@ -67,7 +67,7 @@ def unit_length(vectors: np.ndarray) -> np.ndarray:
 
 
 def best(index: Index, count: int, ruled_out: Sequence[Sequence[int]], ceilings: np.ndarray | None = None) -> Ranking:
-    """Each query's `count` best documents, but for those that are ruled out or score above its ceiling."""
+    """Returns each query's `count` best documents, without those that are ruled out or above its ceiling."""
     shape = (index.queries.shape[0], count)
     found = Ranking(np.full(shape, NO_DOCUMENT), np.full(shape, -np.inf, np.float32))
     unwanted = _marks(ruled_out)
@@ -80,7 +80,7 @@ def best(index: Index, count: int, ruled_out: Sequence[Sequence[int]], ceilings:
 
 
 def lowest_scores(index: Index, chosen: Sequence[Sequence[int]]) -> np.ndarray:
-    """For each query, the lowest score among its `chosen` documents."""
+    """Returns for each query the lowest score among its `chosen` documents."""
     lowest = np.full(len(chosen), np.inf, np.float32)
     wanted = _marks(chosen)
     for tile in _tiles(index):
@@ -118,7 +118,7 @@ class Placed(NamedTuple):
 
 
 def place_relevant(numbers: np.ndarray, relevant: Sequence[Mapping[int, float]]) -> list[dict[int, Placed]]:
-    """For each query, its `relevant` documents by number. `numbers` [queries, count] are what was found, best first."""
+    """Returns where each query's `relevant` documents are among `numbers` [queries, count], best first."""
     placed = []
     for found, grades in zip(numbers[:, :DEPTH].tolist(), relevant, strict=True):
         ranks = {number: rank for rank, number in enumerate(found, 1)}
@@ -127,7 +127,7 @@ def place_relevant(numbers: np.ndarray, relevant: Sequence[Mapping[int, float]])
 
 
 def metrics_by_query(queries: Iterable[Iterable[Placed]]) -> dict[str, np.ndarray]:
-    """Each measure's value for each query. A query has at least one document that answers it."""
+    """Returns each metric's value for each query. A query has at least one document that answers it."""
     measured = [_measure(list(answers)) for answers in queries]
     return {name: np.array([values[name] for values in measured]) for name in METRICS}
 

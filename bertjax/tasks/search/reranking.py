@@ -250,7 +250,7 @@ def _examples(pairs: Iterable[tuple[str, str]], setup: Setup) -> list[Example]:
 
 
 def _yes_or_no(pairs: Sequence[Pair]) -> list[tuple[tuple[str, str], float]]:
-    """Each distinct (query, document) once, with 1 for a positive and 0 for a negative."""
+    """Returns each distinct (query, document) once, with 1 for a positive and 0 for a negative."""
     targets = {}
     for pair in pairs:
         targets[pair.query, pair.label] = 1.0

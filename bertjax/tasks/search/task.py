@@ -42,7 +42,7 @@ class SearchTask(Task[Case]):
         return pair_files.read(source, data)
 
     def find_labels(self, splits: Mapping[str, Sequence[Case]], data: ReadOptions) -> tuple[str, ...]:
-        """There are no classes. The one label that it may have says that dev holds scored pairs."""
+        """Returns no classes. The one label that it may return says that dev holds scored pairs."""
         pair_files.check(splits)
         has_negatives = any(isinstance(case, pair_files.Pair) and case.negatives for case in splits["train"])
         if data.negatives not in ("", pair_files.NONE, pair_files.UNCHECKED) and not has_negatives:

@@ -149,7 +149,10 @@ def read_bpe(file: files.Path, folder: Folder) -> Json:
 
 
 def read_sentencepiece(file: files.Path, folder: Folder, known: TokenizerClass | None) -> Json:
-    """Without a class, the pieces keep their ids and text is treated as SentencePiece treats it."""
+    """Reads a SentencePiece model.
+
+    Without a class, the pieces keep their ids and text is treated as SentencePiece treats it.
+    """
     proto = _parse(file)
     _check_options(proto)
     vocab = [[piece.piece, piece.score] for piece in proto.pieces]
@@ -226,7 +229,7 @@ def _overruled_stages(folder: Folder, known: TokenizerClass | None) -> Json:
 def _special_tokens(
     folder: Folder, known: TokenizerClass | None, model: Json, ids: Mapping[str, int], can_grow: bool
 ) -> SpecialTokens:
-    """Those that the settings name, or else the class, or else whichever usual spelling the vocabulary has."""
+    """Returns the special tokens that the settings name, or else the class, or else the vocabulary has."""
     usual = []
     for berts, robertas in zip(BERT_TOKENS, ROBERTA_TOKENS, strict=True):
         usual.append(robertas if robertas in ids and berts not in ids else berts)

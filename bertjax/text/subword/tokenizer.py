@@ -86,7 +86,7 @@ class Subword(Growable):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """It is of the stored content, not of the library's own rendering, which changes between its releases."""
+        """Returns a hash of the stored content. The library's own rendering changes between its releases."""
         stages = {stage: self.content[stage] for stage in ("added_tokens", "normalizer", "pre_tokenizer", "model")}
         template = dataclasses.replace(self.template, second_type=0)
         ids = [self.pad_id, self.unk_id, self.mask_id, dataclasses.astuple(template)]
@@ -245,7 +245,10 @@ class Unigram(Subword):
 
 
 def _byte_of_character() -> dict[str, int]:
-    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others as the characters from U+0100 on."""
+    """Returns the byte that each character of a piece stands for.
+
+    Byte-level BPE spells a visible Latin-1 byte as itself, and the others as the characters from U+0100 on.
+    """
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(0x100) if byte not in visible]
     return {chr(byte): byte for byte in visible} | {chr(0x100 + place): byte for place, byte in enumerate(others)}
@@ -255,7 +258,10 @@ BYTE_OF_CHARACTER = _byte_of_character()
 
 
 def first_character(piece: str, byte_level: bool) -> str:
-    """Of the text that a piece spells. For a part of a character's bytes, it is the first that starts with them."""
+    """Returns the first character of the text that a piece spells.
+
+    Of the text that a piece spells. For a part of a character's bytes, it is the first that starts with them.
+    """
     if not byte_level:
         return piece[:1].replace(METASPACE, " ")
     start = bytes(BYTE_OF_CHARACTER.get(character, 0) for character in piece[:4])

@@ -36,7 +36,7 @@ class BulkEncoder:
         return np.frombuffer(b"".join(encoded), _ID), sizes // _ID.itemsize
 
     def _encode_string(self, string: str) -> bytes:
-        """Of what stands between two plain spaces. Other spaces, and Chinese characters, may still divide it."""
+        """Returns the ids of what stands between two plain spaces. That may still be several words."""
         if string.isascii() and string.isprintable():
             return self._encode_visible(string)
         chunks = [match.group() for match in self._normalizer.chunks(string)]

@@ -43,7 +43,7 @@ class WordPieceKind(TokenizerKind[WordPiece]):
     min_pieces = learner.MIN_PIECES
 
     def recognizes(self, file: files.Path) -> bool:
-        """Any file: a list of pieces may have any name, and `read` explains what is wrong with anything else."""
+        """Accepts any file: a list of pieces may have any name, and `read` explains what is wrong with others."""
         return True
 
     def read(self, file: files.Path, casing: Casing) -> WordPiece:
@@ -108,7 +108,7 @@ def json_normalizer(content: Json) -> Normalizer:
 
 
 def unlike_bert(content: Json) -> str | None:
-    """Where the file splits text in another way than BERT does, if anywhere."""
+    """Returns how the file splits text in another way than BERT does, or None."""
     for stage, berts in {"normalizer": "BertNormalizer", "pre_tokenizer": "BertPreTokenizer"}.items():
         if (content.get(stage) or {}).get("type") != berts:
             return f"{stage}={'+'.join(tokenizer_file.step_types(content.get(stage))) or None}"
@@ -240,7 +240,7 @@ def _stored_normalizer(folder: Folder) -> Normalizer | None:
 
 
 def _chosen_normalizer(pieces: list[str], folder: Folder, name: str, asked: Casing) -> Normalizer:
-    """For a vocabulary that does not store its casing: what was asked for, or else what its pieces suggest."""
+    """Returns the casing that was asked for, or else the one that the pieces suggest."""
     inferred = vocabulary.looks_lowercase(pieces)
     looks = "uncased" if inferred else "cased"
     lowercase = inferred if asked.lowercase is None else asked.lowercase

@@ -58,7 +58,7 @@ class Normalizer:
 
     @classmethod
     def as_in_bert(cls, lowercase: bool, strip_accents: bool | None, split_chinese: bool) -> "Normalizer":
-        """Unless `strip_accents` says otherwise, accents go if capitals do."""
+        """Returns BERT's normaliser: unless `strip_accents` says otherwise, accents go if capitals do."""
         if strip_accents is None:
             strip_accents = lowercase
         return cls(bool(lowercase), bool(strip_accents), split_chinese)

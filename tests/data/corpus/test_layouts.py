@@ -77,7 +77,7 @@ def test_other_encodings_are_refused_by_line_and_read_with_the_key(tmp_path, enc
     [
         ("a.gz", gzip.compress(CLEAN.encode())[:-200], "a.gz cannot be read; it may be truncated"),
         ("a.bz2", bz2.compress(CLEAN.encode())[:-200], "a.bz2 cannot be read; it may be truncated"),
-        ("a.parquet", b"PAR1 and no more", "a.parquet is not a whole Parquet file"),
+        ("a.parquet", b"PAR1 and no more", "a.parquet is not a readable Parquet file"),
         ("a.jsonl", b'{"text": "A."}\n{"text": "B', "a.jsonl, line 2, is not valid JSON"),
         ("a.json", b'[\n{"text": "A."}\n]', "a.json, line 1, .*no list around them"),
         ("a.jsonl", b'{"body": "A."}', 'line 1, has no field "text". Set data.text_key to one of: body'),

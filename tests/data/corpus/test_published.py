@@ -91,7 +91,7 @@ def test_paragraphs_are_split_even_after_many_lines_of_one_sentence(tmp_path):
     [
         ("a.zst", zstd(support.as_lines(DOCUMENTS))[:-200], "a.zst cannot be read; it may be truncated"),
         ("a.xz", lzma.compress(support.as_lines(DOCUMENTS).encode())[:-200], "a.xz cannot be read; it may be trunc"),
-        ("a.arrow", b"ARROW1 and no more", "a.arrow is not a whole Arrow file"),
+        ("a.arrow", b"ARROW1 and no more", "a.arrow is not a readable Arrow file"),
         ("a.parquet.zst", zstd("PAR1"), "a table inside a compressed file"),
         ("dataset_dict.json", b'{"splits": ["dev", "test"]}', "has no train split, only dev, test"),
     ],

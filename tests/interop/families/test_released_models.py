@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pytest
 import support
-from support.scores import of_answers
 
 import bertjax
 from bertjax import tasks
@@ -27,7 +26,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 peers = pytest.importorskip("support.families")
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.large]
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
@@ -140,14 +139,24 @@ def test_distilberts_sst2_model_scores_what_its_card_says(shared):
     assert round(100 * accuracy, 2) == 91.06
 
 
-def test_distilberts_squad_model_scores_what_its_card_says(shared):
-    """Half an hour on a CPU."""
+@torch.no_grad()
+def test_distilberts_squad_model_gives_the_answers_of_a_plain_search_in_transformers(shared):
     questions = squad.read(TableSource(str(shared / "data/squad/dev-v1.1.json.gz")), ReadOptions())
-    results = bertjax.load(SQUAD).answer([(question.question, question.context) for question in questions])
-    scores = of_answers(questions, [result["answer"] for result in results])
-    print(scores)
-    assert 100 * scores["exact_match"] == pytest.approx(79.60, abs=0.2)
-    assert 100 * scores["f1"] == pytest.approx(87.00, abs=0.2)
+    tokenizer, peer = transformers.AutoTokenizer.from_pretrained(SQUAD), peers.open_export(SQUAD)
+    expected = {}
+    for question in questions[::50]:
+        encoded = tokenizer(question.question, question.context, return_offsets_mapping=True, return_tensors="pt")
+        offsets, context = encoded["offset_mapping"][0], [n for n, side in enumerate(encoded.sequence_ids()) if side]
+        if len(offsets) > 384:  # Longer ones go through windows, which BERT-Large's test covers.
+            continue
+        logits = peer(input_ids=encoded["input_ids"])
+        starts, ends = logits.start_logits[0].tolist(), logits.end_logits[0].tolist()
+        spans = ((first, last) for first in context for last in context if 0 <= last - first < 30)
+        first, last = max(spans, key=lambda span: starts[span[0]] + ends[span[1]])
+        expected[question.question, question.context] = question.context[offsets[first][0] : offsets[last][1]]
+    found = [result["answer"] for result in bertjax.load(SQUAD).answer(list(expected))]
+    differing = [pair for pair in zip(found, expected.values(), strict=True) if len(set(pair)) > 1]
+    assert len(found) > 200 and len(differing) <= 2, differing  # Ours never begins inside a word.
 
 
 def held_out_rows(keys, workdir):
@@ -155,7 +164,8 @@ def held_out_rows(keys, workdir):
     settings = pretraining.check(support.load_config("configs/continue.py", **keys), workdir)
     inputs = open_inputs(settings, Workdir(support.path(workdir)), weights=False)
     fingerprints = support.store.fingerprints(inputs.store, inputs.sources)
-    first, _ = batches.from_text(inputs, fingerprints, inputs.tokenizer, recipe.build(inputs.settings, inputs.model))
+    phases = recipe.build(inputs.settings, inputs.model)
+    first, _ = batches.open_feeds(inputs, fingerprints, inputs.tokenizer, phases, None)
     return first.held_out()["eval"]
 
 

@@ -15,11 +15,11 @@ import sys
 import jax
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.system import files
-from bertjax.training import attention_choice, sharding
+from bertjax.training import autotune, sharding
 
 mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "model": 1}, jax.devices()[:1])
 config = ModelConfig(local_window=64)
-print(attention_choice.choose("gpu", config, Execution(sys.argv[1]), mesh, 4, 400, files.path(sys.argv[2])))
+print(autotune.choose_attention("gpu", config, Execution(sys.argv[1]), mesh, 4, 400, files.path(sys.argv[2])))
 """
 
 

@@ -1,0 +1,137 @@
+"""Downloads the public data that the guides and benchmarks use, about 150 MB.
+
+    python benchmarks/fetch_data.py DATA [SET ...]
+
+Each set keeps its makers' licence. A set that is already in DATA is left alone, so running this again resumes.
+"""
+
+import argparse
+import bz2
+import gzip
+import http.client
+import io
+import json
+import pathlib
+import sys
+import tempfile
+import urllib.request
+import zipfile
+from collections.abc import Callable
+
+Get = Callable[[str], bytes]  # Downloads an address, given without "https://".
+Files = dict[str, bytes]  # By their paths within a set's folder.
+
+_GITHUB = "raw.githubusercontent.com"
+_GLUE = "dl.fbaipublicfiles.com/glue/data"
+_XQUAD = f"{_GITHUB}/google-deepmind/xquad/master"
+
+
+def wikipedia(get: Get) -> Files:
+    """The first 3,041 articles of English Wikipedia, by its contributors (CC BY-SA).
+
+    Wikimedia keeps no dump of late 2018, so this is the extraction on which the manual's figures were measured.
+    """
+    home = f"{_GITHUB}/JohanMadsen/02807_Project/34da4b9b1eddddaaaa4536850769bd72dac4162f/AA"
+    rest = {f"wiki_{number:02}.bz2": bz2.compress(get(f"{home}/wiki_{number:02}")) for number in range(1, 50)}
+    return {"wiki_00": get(f"{home}/wiki_00"), **rest}
+
+
+def books(get: Get) -> Files:
+    """Three novels in the public domain, from the Computational Stylistics Group."""
+    home = f"{_GITHUB}/computationalstylistics/A_Small_Collection_of_British_Fiction/master/corpus"
+    return {name: get(f"{home}/{name}") for name in ("ABronte_Agnes.txt", "Austen_Pride.txt", "Dickens_Hard.txt")}
+
+
+def glue(get: Get) -> Files:
+    """SST-2, STS-B, QQP and MRPC, as Wang and colleagues assembled them. Each has its own makers' terms."""
+    files = {}
+    for task, archive in {"SST-2": "SST-2", "STS-B": "STS-B", "QQP": "QQP-clean"}.items():
+        with zipfile.ZipFile(io.BytesIO(get(f"{_GLUE}/{archive}.zip"))) as unpacked:
+            files |= {f"{task}/{split}.tsv": unpacked.read(f"{task}/{split}.tsv") for split in ("train", "dev")}
+    # GLUE's dev set of MRPC is a list of pairs in Microsoft's training file.
+    header, *lines = get("dl.fbaipublicfiles.com/senteval/senteval_data/msr_paraphrase_train.txt").splitlines(True)
+    dev_ids = {tuple(line.split()) for line in get(f"{_GLUE}/mrpc_dev_ids.tsv").splitlines()}
+    for split in ("train", "dev"):
+        own = [line for line in lines if (tuple(line.split(b"\t")[1:3]) in dev_ids) == (split == "dev")]
+        files[f"MRPC/{split}.tsv"] = header + b"".join(own)
+    return files
+
+
+def squad(get: Get) -> Files:
+    """SQuAD 1.1, by Rajpurkar and colleagues (CC BY-SA 4.0): its dev set, and the first 11 articles for training."""
+    home = "rajpurkar.github.io/SQuAD-explorer/dataset"
+    train = json.loads(get(f"{home}/train-v1.1.json"))
+    return {
+        "train-v1.1.head.json": json.dumps(train | {"data": train["data"][:11]}).encode(),
+        "dev-v1.1.json.gz": gzip.compress(get(f"{home}/dev-v1.1.json")),
+    }
+
+
+def xquad(get: Get) -> Files:
+    """XQuAD in English, by Artetxe, Ruder and Yogatama (CC BY-SA 4.0)."""
+    return {"xquad.en.json": get(f"{_XQUAD}/xquad.en.json")}
+
+
+def multilingual(get: Get) -> Files:
+    """XQuAD's passages in Hindi, as a corpus."""
+    articles = json.loads(get(f"{_XQUAD}/xquad.hi.json"))["data"]
+    documents = ("\n".join(paragraph["context"] for paragraph in article["paragraphs"]) for article in articles)
+    return {"hi.txt": ("\n\n".join(documents) + "\n").encode()}
+
+
+def wnut17(get: Get) -> Files:
+    """WNUT 2017's named entities, by Derczynski and colleagues (CC BY 4.0)."""
+    names = ("wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated")
+    return {name: get(f"{_GITHUB}/leondz/emerging_entities_17/master/{name}") for name in names}
+
+
+def codah(get: Get) -> Files:
+    """CODAH's first fold, by Chen and colleagues (ODC-By 1.0)."""
+    home = f"{_GITHUB}/Websail-NU/CODAH/master/data/cv_split/fold_0"
+    return {name: get(f"{home}/{name}") for name in ("train.tsv", "dev.tsv")}
+
+
+SETS = {fetch.__name__: fetch for fetch in (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah)}
+
+
+def save(files: Files, folder: pathlib.Path) -> None:
+    """Writes a set aside and then puts it in place, so that a folder which exists is whole."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        aside = pathlib.Path(scratch, folder.name)
+        for name, content in files.items():
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            (aside / name).write_bytes(content)
+        aside.rename(folder)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=pathlib.Path, help="the folder to fill")
+    parser.add_argument("sets", nargs="*", metavar="SET", help=f"any of {', '.join(SETS)}; by default all")
+    parser.add_argument("--mirror", default="https:/", help="a server that has each file as MIRROR/HOST/PATH")
+    flags = parser.parse_args(arguments)
+    if unknown := sorted(set(flags.sets) - SETS.keys()):
+        parser.error(f"{unknown[0]} is not one of {', '.join(SETS)}")
+
+    def get(address: str) -> bytes:
+        print(f"  {address}")
+        with urllib.request.urlopen(f"{flags.mirror}/{address}", timeout=60) as response:
+            return response.read()
+
+    failed = []
+    for name in flags.sets or SETS:
+        if (flags.data / name).exists():
+            print(f"{name} is there already.")
+            continue
+        print(f"{name}: {SETS[name].__doc__.splitlines()[0]}")
+        try:
+            save(SETS[name](get), flags.data / name)
+        except (OSError, ValueError, KeyError, zipfile.BadZipFile, http.client.HTTPException) as error:
+            print(f"{name} could not be fetched: {error}", file=sys.stderr)
+            failed.append(name)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
