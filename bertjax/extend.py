@@ -1,8 +1,12 @@
 """What a task or an objective in your own config file is made of. docs/guides/jax.md shows both."""
 
+from collections.abc import Iterator
+
 from bertjax import objectives, tasks
-from bertjax.data.tables import read as read_table
+from bertjax.data import tables
 from bertjax.data.tables.output import ResultColumn
+from bertjax.data.tables.row import Row
+from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
 from bertjax.model.config import Head
 from bertjax.model.task_heads import membership
@@ -47,3 +51,11 @@ def register(own: type[Task] | type[Objective]) -> str:
         raise UserError(f"{own.__name__} lacks the methods {', '.join(missing)}.")
     tasks.register(own())
     return own.kind
+
+
+def read_table(source: TableSource, data: ReadOptions) -> Iterator[Row]:
+    """Yields a table's rows. Refuses one that lacks the column which `data.text_pair` names."""
+    for row in tables.read(source, data):
+        if data.text_pair and tables.pair_column(data) and not row.has(data.text_pair):
+            row.text(data.text_pair, "data.text_pair")  # It raises the usual error.
+        yield row

@@ -32,7 +32,7 @@ def save(bundle: Bundle, destination: files.PathLike) -> None:
     fields = _save_settings(bundle, folder)
     if bundle.params:
         if problem := families.model_problem(bundle):
-            log.warning("%s will load in bertjax only: %s.", folder, problem)
+            log.warning("The saved model will load in bertjax only: %s.", problem)
         table = families.for_export(bundle).tensors(bundle.config, bundle.task)
         named, unnamed = tensors.export(bundle.params, table)
         files.write_bytes(folder / WEIGHTS, safetensors.numpy.save(named | unnamed, metadata={"format": "pt"}))

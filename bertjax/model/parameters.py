@@ -106,7 +106,7 @@ def start_from(given: Params | None, shapes: Params, config: ModelConfig, seed: 
     kept = {name: part for name, part in (given or {}).items() if name in shapes}
     fresh = {name: part for name, part in shapes.items() if name not in kept}
     if given and fresh:
-        log.info("The initial model has no %s, so these start from random values.", ", ".join(fresh))
+        log.info("The initial model has no %s, so those weights start from random values.", ", ".join(fresh))
     return resize_vocabulary(kept, config.padded_vocab_size) | initialize(fresh, config, seed)
 
 

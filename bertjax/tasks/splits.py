@@ -20,9 +20,9 @@ import numpy as np
 from bertjax.data.labelled import labels as labelling
 from bertjax.data.labelled import sources
 from bertjax.data.tables.source import ReadOptions, TableSource, names
-from bertjax.errors import UserError
+from bertjax.errors import UserError, some
 from bertjax.tasks.predicting import Prediction
-from bertjax.tasks.task import Grouping, Task
+from bertjax.tasks.task import Grouping, Task, Text
 
 SMALL_OVERLAP = 0.02  # Up to this share of a split may repeat another without a warning, as in several of GLUE's.
 
@@ -81,7 +81,7 @@ def read(task: Task, data: ReadOptions, begun_with: Collection[str | None] = (),
     """
     found = sources.find(data, has_begun=bool(begun_with))
     cases = {split: read_one(task, source, data, split) for split, source in found.items()}
-    labels = task.find_labels(cases, data)
+    labels = _checked_labels(task, cases, data)
     splits, how = Splits(cases, labels), ""
     if "dev" not in found:
         parts, how = hold_out_dev(task, cases["train"])
@@ -111,6 +111,22 @@ def read_one(task: Task, source: TableSource, data: ReadOptions, split: str = "d
         cases = _without_unlabelled(cases, bare, task, data)
     log.info("%s: %s examples%s, from %s.", split, f"{len(cases):,}", "" if has_labels else " without labels", source)
     return cases
+
+
+def _checked_labels(task: Task, splits: Mapping[str, Sequence[Any]], data: ReadOptions) -> tuple[str, ...]:
+    """Returns the task's labels. Refuses a text whose class is not among them."""
+    labels = task.find_labels(splits, data)
+    if isinstance(labels, str):
+        raise UserError(
+            f"{type(task).__name__}.find_labels must return a tuple of names, and returned the string {labels!r}. "
+            'Split it, as in tuple(data.labels.split(",")).'
+        )
+    known = set(labels)
+    for cases in splits.values():
+        for case in cases:
+            if len(known) > 1 and isinstance(case, Text) and isinstance(case.label, str) and case.label not in known:
+                raise UserError(f"{case.where}, has the label {case.label!r}, which is not one of {some(labels)}.")
+    return tuple(labels)
 
 
 def hold_out_dev(task: Task, cases: Sequence[Any]) -> tuple[dict[str, list[Any]], str]:

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from bertjax.data.labelled.inputs import Input
+from bertjax.data.labelled.inputs import PAIR_SEPARATOR, Input, InputColumns
+from bertjax.data.tables import NO_PAIR
 from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError, some
 from bertjax.interop.bundle import Bundle, CrossEncoder
@@ -197,7 +198,7 @@ class Task(InferenceTask, Generic[Case]):
         """Returns the cases of one split."""
 
     def find_labels(self, splits: Mapping[str, Sequence[Case]], data: ReadOptions) -> tuple[str, ...]:
-        """Returns the names of the head's outputs, if they have any. Refuses a label that is not among them."""
+        """Returns the names of the head's outputs, if they have any."""
         return ()
 
     def split_key(self, case: Any) -> Hashable:
@@ -220,6 +221,8 @@ class Task(InferenceTask, Generic[Case]):
 
     def describe(self, cases: Sequence[Case], labels: Sequence[str]) -> None:
         """Logs what a user should know of the training set, such as its classes."""
+        if len(labels) > 1:
+            log.info("%d labels: %s.", len(labels), some([repr(label) for label in labels], 30))
 
     def balanced_weights(self, cases: Sequence[Case], labels: Sequence[str]) -> tuple[float, ...] | None:
         """Returns what `class_weights=balanced` comes to on a training set, or None if the loss takes no weights."""
@@ -287,9 +290,15 @@ class Task(InferenceTask, Generic[Case]):
         """Whether a large loss means that training has blown up. A squared error is as large as its labels make it."""
         return True
 
-    def saved_facts(self, cases: Sequence[Case], data: ReadOptions) -> dict[str, Any]:
-        """Returns what the saved model records of its training set, beside its settings."""
-        return {}
+    def saved_facts(self, cases: Sequence[Any], data: ReadOptions) -> dict[str, Any]:
+        """Returns what the saved model records of its training set: by default, the columns of its texts."""
+        if type(self).parse is not Task.parse or not hasattr(cases[0], "text"):
+            return {}
+        are_pairs = {getattr(case, "text_pair", None) is not None for case in cases}
+        return {
+            "takes_pairs": are_pairs.pop() if len(are_pairs) == 1 else None,  # None if it has seen both forms.
+            "columns": {"text": data.text, "text_pair": data.text_pair, "label": data.label},
+        }
 
     def card_recipe(self, settings: Any) -> dict[str, Any]:
         """Returns more entries for the recipe on the model's card. None may hold a path."""
@@ -354,6 +363,18 @@ class Task(InferenceTask, Generic[Case]):
 
     # The `predict` command
 
+    def columns_for(self, bundle: Bundle) -> InputColumns:
+        saved = bundle.task.settings if bundle.task else {}
+        if saved.keys().isdisjoint({"columns", "takes_pairs"}):
+            return self.input_columns
+        columns, takes_pairs = saved.get("columns", {}), saved.get("takes_pairs")
+        return InputColumns(
+            first_column=columns.get("text", ""),
+            second_column=NO_PAIR if takes_pairs is False else columns.get("text_pair", ""),
+            splits_lines=takes_pairs is not False,
+            needs_pair=bool(takes_pairs),
+        )
+
     def parse(self, given: Input) -> Any:
         return Text(*given.texts())
 
@@ -392,6 +413,9 @@ class Task(InferenceTask, Generic[Case]):
         **options: Any,
     ) -> Iterator[Prediction]:
         members = self.predictors([model, *ensemble], max_length, **options)
+        trained_on_pairs = model.bundle.task.settings.get("takes_pairs") if model.bundle.task else None
+        if trained_on_pairs is not None:  # A model from elsewhere does not say.
+            inputs = _checking_pairs(inputs, trained_on_pairs)
         task = self.variant(members[0].setup.settings)
         if task.truncates and not members[0].setup.settings.in_windows:
             return _stream_truncated(task, model, inputs, members, options)
@@ -493,3 +517,20 @@ def _stream_whole(
             yield result
     log_truncation(cut, total, "input", setup.settings)
     unknown.report()
+
+
+def _checking_pairs(inputs: Iterable[Input], trained_on_pairs: bool) -> Iterator[Input]:
+    """Passes the inputs on, with a warning at the first that is not of the form that the model learned from."""
+    has_warned = False
+    for given in inputs:
+        if not has_warned and (len(given.texts()) == 2) != trained_on_pairs:
+            has_warned = True
+            if trained_on_pairs:
+                log.warning(
+                    "%s is a single text, and this model was trained on pairs, so its result will mean little. Give "
+                    "the second text as text_pair, or after %r on a line of plain text.",
+                    *(given.where, PAIR_SEPARATOR),
+                )
+            else:
+                log.warning("%s is a pair of texts, and this model was trained on single ones.", given.where)
+        yield given

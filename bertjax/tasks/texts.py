@@ -4,17 +4,15 @@ import dataclasses
 import logging
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.data.labelled.inputs import PAIR_SEPARATOR, Input, InputColumns
-from bertjax.data.tables import NO_PAIR
+from bertjax.data.labelled.inputs import InputColumns
 from bertjax.data.tables.output import ResultColumn
 from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError, some
-from bertjax.interop.bundle import Bundle
 from bertjax.model.config import Head
 from bertjax.system import progress
 from bertjax.tasks import windows
@@ -89,29 +87,12 @@ class TextTask(Task[Text]):
     def groupings(self, cases: Sequence[Text]) -> Sequence[Grouping]:
         return pair_groupings(cases)
 
-    def saved_facts(self, cases: Sequence[Text], data: ReadOptions) -> dict[str, Any]:
-        are_pairs = {case.text_pair is not None for case in cases}
-        return {
-            "takes_pairs": are_pairs.pop() if len(are_pairs) == 1 else None,  # None if it has seen both forms.
-            "columns": {"text": data.text, "text_pair": data.text_pair, "label": data.label},
-        }
-
     def head(self, labels: Sequence[str]) -> Head:
         return Head(size=len(labels), pools=True)
 
     def batches(self, items: Sequence[Item], plan: BatchPlan, setup: Setup) -> Batches:
         has_windows = any(len(item.examples) > 1 for item in items)
         return windows.WindowBatches(items, plan) if has_windows else Batches(items, plan)
-
-    def columns_for(self, bundle: Bundle) -> InputColumns:
-        saved = bundle.task.settings if bundle.task else {}
-        columns, takes_pairs = saved.get("columns", {}), saved.get("takes_pairs")
-        return InputColumns(
-            first_column=columns.get("text", ""),
-            second_column=NO_PAIR if takes_pairs is False else columns.get("text_pair", ""),
-            splits_lines=takes_pairs is not False,
-            needs_pair=bool(takes_pairs),
-        )
 
     def predictors(self, models: Sequence[Runnable], max_length: int | None = None, **options: Any) -> list[Predictor]:
         members = super().predictors(models, max_length, **options)
@@ -121,12 +102,6 @@ class TextTask(Task[Text]):
                     f"Of models 1 and {number}, only one is multi-label. An ensemble's models must agree in that."
                 )
         return members
-
-    def stream(self, model: Runnable, inputs: Iterable[Input], *given: Any, **options: Any) -> Iterator[Prediction]:
-        trained_on_pairs = model.bundle.task.settings.get("takes_pairs") if model.bundle.task else None
-        if trained_on_pairs is not None:  # A model from elsewhere does not say.
-            inputs = _checking_pairs(inputs, trained_on_pairs)
-        return super().stream(model, inputs, *given, **options)
 
 
 def text_key(case: Text) -> tuple[str, ...]:
@@ -214,20 +189,3 @@ def _notes(examples: Sequence[Example], settings: TextSettings) -> Prediction:
     if examples[-1].dropped:
         notes["truncated"] = examples[-1].dropped
     return notes
-
-
-def _checking_pairs(inputs: Iterable[Input], trained_on_pairs: bool) -> Iterator[Input]:
-    """Passes the inputs on, with a warning at the first that is not of the form that the model learned from."""
-    has_warned = False
-    for given in inputs:
-        if not has_warned and (len(given.texts()) == 2) != trained_on_pairs:
-            has_warned = True
-            if trained_on_pairs:
-                log.warning(
-                    "%s is a single text, and this model was trained on pairs, so its result will mean little. Give "
-                    "the second text as text_pair, or after %r on a line of plain text.",
-                    *(given.where, PAIR_SEPARATOR),
-                )
-            else:
-                log.warning("%s is a pair of texts, and this model was trained on single ones.", given.where)
-        yield given

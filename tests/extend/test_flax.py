@@ -82,6 +82,8 @@ def test_gradients_on_a_users_mesh_are_those_of_one_device_and_save_back(model, 
     changed.save(tmp_path / "saved")
     np.testing.assert_equal(bertjax.load(tmp_path / "saved").params, changed.params)
     np.testing.assert_equal(changed.params["encoder"], jax.device_get(found))
+    theirs = pytest.importorskip("transformers").AutoModel.from_pretrained(tmp_path / "saved")
+    np.testing.assert_array_equal(theirs.get_input_embeddings().weight.detach(), found["embeddings"]["word"])
 
 
 def test_dropout_is_on_only_in_training_and_follows_its_key(model):

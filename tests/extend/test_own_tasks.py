@@ -137,3 +137,71 @@ def test_a_layer_that_would_mix_a_rows_examples_is_refused(span_scores, tmp_path
     config.data.path = search.write(tmp_path / "data", train=marked(20, 0))
     with pytest.raises(bertjax.UserError, match="must treat each vector alone"):
         bertjax.fit(config, tmp_path / "run")
+
+
+class Graded(extend.Task):
+    """Classes for pairs of texts, written as a beginner would."""
+
+    kind = "graded"
+
+    def read(self, source, data):
+        rows = extend.read_table(source, data)
+        return [extend.Text(*map(row.get, (data.text, data.text_pair, data.label)), row.where) for row in rows]
+
+    def find_labels(self, splits, data):
+        return tuple(data.labels.split(","))
+
+    def items(self, cases, setup):
+        return [extend.Item((setup.example(*case[:2]),), setup.labels.index(case.label)) for case in cases]
+
+    def head(self, labels):
+        return extend.Head(size=len(labels))
+
+    def loss(self, logits, batch, setup):
+        return extend.cross_entropy(logits, batch["labels"], batch["weights"])
+
+    def predict(self, cases, predictors):
+        logits = predictors[0].logits([predictors[0].setup.example(*case[:2]) for case in cases])
+        return [{"first": float(own[0])} for own in logits]
+
+    def metrics(self, labels):
+        return ("mean",)
+
+    def score(self, cases, found, labels):
+        return {"mean": float(np.mean([own["first"] for own in found]))}
+
+
+def fit_graded(folder, task=Graded, **data):
+    rows = [{"a": row["query"], "b": row["positive"], "grade": "low"} for row in search.pairs(30, 0)]
+    config = bertjax.task_config.defaults(extend.register(task))
+    config.update(init=str(search.save_start(folder / "start")), steps=1)
+    config.data.update(path=str(search.write(folder / "data", train=rows[:20], dev=rows[20:])), text="a", text_pair="b")
+    config.data.update(label="grade", labels="low,high")
+    config.data.update(data)
+    return bertjax.fit(config, folder / "run")
+
+
+def test_a_model_remembers_its_columns_and_that_it_takes_pairs(tmp_path, capsys):
+    model = fit_graded(tmp_path)
+    assert "2 labels: 'low', 'high'." in capsys.readouterr().err
+    dev, run = tmp_path / "data/dev.jsonl", f"--model={tmp_path / 'run'}"
+    assert cli.run(predict.main, [run, f"--input={dev}"]) == 0
+    found = [json.loads(line)["first"] for line in capsys.readouterr().out.splitlines()]
+    pairs = [(row["a"], row["b"]) for row in map(json.loads, dev.read_text().splitlines())]
+    assert found == pytest.approx([result["first"] for result in model.predict(pairs)])
+    assert cli.run(evaluate.main, [run, f"--data={dev}"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean"] == pytest.approx(search.dev_scores(tmp_path / "run")["mean"])
+
+
+@pytest.mark.parametrize(
+    ("methods", "data", "message"),
+    [
+        ({}, {"text_pair": "bb"}, "has no 'bb'.*data.text_pair"),
+        ({}, {"label": "grades"}, "has no labels.*data.label"),
+        ({}, {"labels": "medium,high"}, "line 1, has the label 'low', which is not one of medium, high"),
+        ({"find_labels": lambda self, splits, data: data.labels}, {}, "returned the string 'low,high'"),
+    ],
+)
+def test_a_beginners_mistakes_are_refused_before_training(tmp_path, methods, data, message):
+    with pytest.raises(bertjax.UserError, match=message):
+        fit_graded(tmp_path, type("Mine", (Graded,), methods), **data)

@@ -100,7 +100,9 @@ class TransformersFamily(Family):
     def head_problem(self, bundle: Bundle) -> str | None:
         """Why none of its classes has a model's heads, or None if one does."""
         task = bundle.task
-        if unknown := sorted(bundle.params.keys() - self.parts):
+        # Without a task, a part that a user has added keeps its own names, and transformers loads the rest.
+        added = {name for name, part in bundle.params.items() if isinstance(part, dict)} - TransformersFamily.parts
+        if unknown := sorted(bundle.params.keys() - self.parts - (set() if task else added)):
             return f"no transformers class has the part {', '.join(unknown)}"
         if task is None:
             return None

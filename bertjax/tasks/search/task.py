@@ -38,6 +38,10 @@ class SearchTask(Task[Case]):
         """Returns the ways in which a starting model that `is_trained_for` the task searches, as it was saved."""
         return ()
 
+    def saved_facts(self, cases: Sequence[Any], data: ReadOptions) -> dict[str, Any]:
+        """Returns nothing, since a search model is given queries and documents apart, whatever it was trained on."""
+        return {}
+
     def read(self, source: TableSource, data: ReadOptions) -> list[Case]:
         return pair_files.read(source, data)
 
