@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 from pathlib import Path
@@ -31,6 +32,14 @@ def pytest_sessionstart(session):
 def pytest_collection_finish():
     """Keeps the garbage collector off the libraries' objects. Tracing makes it run very often."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def fresh_log():
+    """Undoes a command's set-up of the log, whose handler would write to an earlier test's standard error."""
+    log = logging.getLogger("bertjax")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -82,6 +82,7 @@ def _download(name: str, patterns: Sequence[str], commit: str | None) -> files.P
             super().__init__(*args, **kwargs | {"delay": 2})
 
     try:
+        revision = _commit_that_is_served(repository(name), revision)
         snapshot = huggingface_hub.snapshot_download(
             repository(name), revision=revision, allow_patterns=list(patterns), tqdm_class=QuietWhenQuick
         )
@@ -91,6 +92,20 @@ def _download(name: str, patterns: Sequence[str], commit: str | None) -> files.P
     if kept is not None and (fetched := _commit_of(folder)):
         kept[name] = fetched
     return folder
+
+
+def _commit_that_is_served(name: str, revision: str | None) -> str | None:
+    """Returns the commit whose config.json the server gives for a revision, or the revision if there is no such file.
+
+    transformers goes by that commit too. A caching mirror's description of the model may name one that it lacks.
+    """
+    import huggingface_hub
+
+    try:
+        config = huggingface_hub.hf_hub_download(name, "config.json", revision=revision)
+    except huggingface_hub.errors.EntryNotFoundError:
+        return revision
+    return _commit_of(files.path(config).parent)
 
 
 def _commit_of(snapshot: files.Path) -> str | None:

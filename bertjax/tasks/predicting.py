@@ -9,17 +9,13 @@ import contextvars
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from bertjax.data.labelled.inputs import Input, InputColumns
 from bertjax.data.tables.output import ResultColumn
 from bertjax.interop.bundle import Bundle
 from bertjax.text.examples import Encoding, Example, lay_out_encodings
 from bertjax.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    pass
-
 
 T = TypeVar("T")
 Prediction = dict[str, Any]  # One line of `predict`'s output.

@@ -23,11 +23,12 @@ def failure(monkeypatch, tmp_path):
     """The class of error that fetching from a local port ends in."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client may wait and try again.
-    download = functools.partial(huggingface_hub.snapshot_download, cache_dir=tmp_path, token=False)
+    downloads = {name: getattr(huggingface_hub, name) for name in ("snapshot_download", "hf_hub_download")}
 
     def failure(port, names_the_token=False):
-        local = functools.partial(download, endpoint=f"http://127.0.0.1:{port}")
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", local)
+        for name, download in downloads.items():
+            local = functools.partial(download, cache_dir=tmp_path, token=False, endpoint=f"http://127.0.0.1:{port}")
+            monkeypatch.setattr(huggingface_hub, name, local)
         with pytest.raises(hub.NotFetched, match="owner/name is no file or folder here") as caught:
             hub.fetch("owner/name", ["config.json"])
         assert ("HF_TOKEN" in str(caught.value)) == names_the_token
@@ -43,6 +44,8 @@ def answering(status):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_error(status)
+
+        do_HEAD = do_GET
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -112,7 +115,18 @@ def repository(monkeypatch, tmp_path, nano_finished):
         shutil.copytree(nano_finished / "model", tmp_path / commit)
     download.branches, download.commits = {"main": FIRST, "v2": SECOND}, []
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, **at: f"{download(name, **at)}/{file}")
     return download
+
+
+def test_a_mirror_whose_description_names_a_commit_that_it_lacks_still_serves_the_model(repository, monkeypatch):
+    def by_commit_only(name, revision, **_):
+        if revision != FIRST:
+            raise FileNotFoundError("no such tree")
+        return repository(name, revision)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", by_commit_only)
+    assert hub.fetch("owner/name", ["config.json"]).name == FIRST
 
 
 def test_a_name_may_have_a_revision(repository):
@@ -151,6 +165,7 @@ def test_a_run_keeps_to_the_commit_that_it_began_with(repository, nano, tmp_path
 @pytest.mark.parametrize("name", ["runs/typo", "models/typo"])
 def test_a_missing_local_path_is_not_sought_on_hugging_face(monkeypatch, tmp_path, name):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").mkdir()
     with pytest.raises(UserError, match=f"{name} does not exist.*{name}@main"):

@@ -58,6 +58,7 @@ def test_a_cache_from_before_cards_were_fetched_still_works_offline(monkeypatch,
         return tmp_path
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, **_: tmp_path / file)
     assert hub.fetch_with_extras("owner/name", ["config.json"], ["README.md"]) == files.path(tmp_path)
     with pytest.raises(hub.NotFetched):
         hub.fetch("owner/name", ["README.md"])
