@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,10 @@ from bertjax.errors import UserError
 from bertjax.model import attention, axes, dropout, layers
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.pattern import Pattern
-from bertjax.system import files
 from bertjax.training import sharding
+
+if TYPE_CHECKING:  # `check` tries the kernels where only JAX and Flax are installed, and `files` needs more.
+    from bertjax.system import files
 
 # What `choose` may be asked for. A kernel is named after the platform that it runs on.
 NAMES = ("auto", "plain", attention.DROPOUT_APART, *attention.KERNELS)
@@ -44,7 +46,7 @@ def check_attention_name(requested: str) -> None:
 
 
 def choose_attention(
-    requested: str, config: ModelConfig, execution: Execution, mesh: Mesh, rows: int, length: int, record: files.Path
+    requested: str, config: ModelConfig, execution: Execution, mesh: Mesh, rows: int, length: int, record: "files.Path"
 ) -> str:
     """The `Execution.attention` for micro-batches of `rows` x `length`. All hosts must call it, and get one answer.
 
@@ -164,14 +166,16 @@ class AttentionTrial:
         return jax.tree.leaves([self.run(implementation), untimed])
 
 
-def recall(record: files.Path, setting: str, names: Sequence[str]) -> str | None:
+def recall(record: "files.Path", setting: str, names: Sequence[str]) -> str | None:
     """Which of `names` was chosen for this setting before. All hosts must call it, and get the first one's answer."""
     chosen = _recorded(record).get(setting) if jax.process_index() == 0 else None
     (number,) = _from_all_hosts([names.index(chosen) if chosen in names else -1])[0]
     return None if number < 0 else names[int(number)]
 
 
-def remember(record: files.Path, setting: str, chosen: str) -> None:
+def remember(record: "files.Path", setting: str, chosen: str) -> None:
+    from bertjax.system import files
+
     if jax.process_index() == 0:
         files.write_json(record, _recorded(record) | {setting: chosen})
 
@@ -268,7 +272,7 @@ def _relative_error(found: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.linalg.vector_norm(found - expected) / (jnp.linalg.vector_norm(expected) + 1e-20)
 
 
-def _recorded(record: files.Path) -> dict[str, str]:
+def _recorded(record: "files.Path") -> dict[str, str]:
     """Earlier choices, by setting. A file that is empty or cut short has none."""
     try:
         choices = json.loads(record.read_bytes()) if record.exists() else {}

@@ -171,7 +171,7 @@ def test_bfloat16_gives_float32_results_close_to_the_exact_ones(run, folder):
 
 @pytest.mark.slow
 def test_a_second_call_finds_its_compiled_program(folder, tmp_path):
-    environment = os.environ | {"BERTJAX_CACHE_DIR": str(tmp_path), "JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
+    environment = os.environ | {"BERTJAX_CACHE_DIR": str(tmp_path), "JAX_LOG_COMPILES": "1"}
     del environment["JAX_COMPILATION_CACHE_DIR"]
     command = [sys.executable, "-m", "bertjax", "predict", f"--model={folder}", "--task=embed"]
     first, second = (
