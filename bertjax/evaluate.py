@@ -1,4 +1,4 @@
-"""Scores a model on a labelled file, or a pre-trained one on a corpus, and prints one JSON object."""
+"""Scores a model on a labelled file, or a pre-trained one on a corpus or minimal pairs, and prints one JSON object."""
 
 import argparse
 import dataclasses
@@ -14,10 +14,11 @@ from bertjax.data.tables.source import ReadOptions
 from bertjax.errors import UserError
 from bertjax.evaluating import corpus
 from bertjax.evaluating.request import EvaluationRequest
+from bertjax.probing.probe import LENGTH
 from bertjax.system import cli
 from bertjax.tasks import outcomes
 
-_OPTIONS = ("baseline", "characters", "retriever", "candidates", "width")
+_OPTIONS = ("baseline", "characters", "retriever", "candidates", "width", "positions", "probe", "good", "bad", "group")
 # The `data.*` keys that say how a file is read, with their defaults. The others find a run's files.
 _DATA_KEYS = {
     key: default
@@ -63,15 +64,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--model", required=True, help="a Hugging Face name or folder, a TF1 checkpoint, or WORKDIR[@STEP]")
-    add("--data", metavar="PATH", help="a labelled file or a corpus; default: a fine-tuned run's own dev set")
-    add("--max-length", type=int, metavar="N", help=f"default: as fine-tuned, or {corpus.LENGTH} for a corpus")
+    add("--data", metavar="PATH", help="a labelled file, a corpus or minimal pairs; default: the run's dev set")
+    add("--max-length", type=int, metavar="N", help=f"default: as fine-tuned, or {LENGTH} for a corpus")
     add("--resamples", type=int, default=outcomes.RESAMPLES, metavar="N", help="for the intervals; 0 leaves them out")
-    add("--baseline", metavar="MODEL", help="on a corpus, or for an embedder or reranker: a model to compare with")
+    add("--baseline", metavar="MODEL", help="a model to compare with, for all but a fine-tuned head")
     add("--encoding", help="default: utf-8")
     cli.add_casing(parser)
     cli.add_task_file(parser)
 
     add = parser.add_argument_group("a labelled file").add_argument
+    add("--probe", action="store_const", const=True, help="fit a linear classifier or tagger on the frozen model")
     add("--text", metavar="COLUMN", help="default: the column that the model was trained on")
     add("--text-pair", metavar="COLUMN", help="likewise")
     add("--label", metavar="COLUMN", help="likewise")
@@ -82,6 +84,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("a corpus").add_argument
     add("--characters", type=int, metavar="N", help=f"score a sample of this size; default: {corpus.CHARACTERS:,}")
+    add("--positions", type=int, metavar="N", help=f"how far the loss by position goes; default: {corpus.POSITIONS}")
+
+    add = parser.add_argument_group("minimal pairs").add_argument
+    add("--good", metavar="COLUMN", help="default: sentence_good")
+    add("--bad", metavar="COLUMN", help="default: sentence_bad")
+    add("--group", metavar="COLUMN", help="default: UID, group or phenomenon, if there is one")
 
     add = parser.add_argument_group("an embedder or reranker").add_argument
     add("--retriever", metavar="MODEL", help="a reranker's first stage: an embedder, or bm25")

@@ -14,6 +14,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("workdirs", nargs="+", metavar="WORKDIR")
     parser.add_argument("--output", metavar="FILE", help="default: report.html in the first workdir")
     parser.add_argument("--data", metavar="PATH", help="where a fine-tuned run's data.path is now, if it has moved")
+    parser.add_argument("--baseline", metavar="MODEL", help="a model to compare a pre-training run with")
     cli.add_task_file(parser)
     flags = parser.parse_args(argv)
     output = flags.output or os.path.join(flags.workdirs[0], "report.html")
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         from bertjax import config
 
         config.load(flags.config)
-    reporting.write(flags.workdirs, output, flags.data)
+    reporting.write(flags.workdirs, output, flags.data, flags.baseline)
     logging.getLogger("bertjax").info("Wrote %s.", output)
 
 

@@ -15,7 +15,7 @@ from job import CHECKOUT, Job, is_shipped
 from slices import Request, Slice
 
 MODEL_KEYS = ("init", "data.vocab", "teacher", "generator.init", "task.miner")
-PATH_KEYS = (*MODEL_KEYS, "resume_from", "data.corpus", "data.store", "data.path")
+PATH_KEYS = (*MODEL_KEYS, "resume_from", "data.corpus", "data.store", "data.path", "probes")
 PLAN_NEEDS = ("jax", "flax", "ml_collections", "etils", "orbax")
 WILDCARD = re.compile(r"[*?[]")
 AT_STEP = re.compile(r"/*@(\d+)$")
@@ -154,7 +154,7 @@ def paths_in_flags(overrides: list[str]) -> dict[str, list[str]]:
     for flag in overrides:
         key, _, value = flag.removeprefix("--config.").partition("=")
         if key in PATH_KEYS:
-            entries = [entry.strip() for entry in value.split(",")] if key == "data.corpus" else [value]
+            entries = [entry.strip() for entry in value.split(",")] if key in ("data.corpus", "probes") else [value]
             paths[key] = [entry for entry in entries if entry]
     return paths
 

@@ -20,8 +20,8 @@ SOURCES = {
 }
 # Each of these may import only from itself and those before it. A command may import any of them.
 ORDER = (
-    "errors system text model data training interop objectives tasks inference pretraining finetuning planning "
-    "reporting evaluating config task_config checking fitting extend"
+    "errors system text model data training interop objectives tasks inference probing pretraining finetuning "
+    "planning reporting evaluating config task_config checking fitting extend"
 ).split()
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 FRAMEWORK_HOMES = {

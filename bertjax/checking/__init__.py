@@ -63,7 +63,7 @@ CHECKS = (
     Check("collective", _lazily("devices", "check_collective"), _REINSTALL, ("hosts",)),
     Check("tpu_kernel", _lazily("devices", "check_tpu_kernel"), _REINSTALL, ("devices",)),
     Check("gpu_kernel", _lazily("devices", "check_gpu_kernel"), _REINSTALL, ("devices",)),
-    Check("against_cpu", _lazily("steps", "check_against_cpu"), _REINSTALL, ("collective",)),
+    Check("against_cpu", _lazily("against_cpu", "check_against_cpu"), _REINSTALL, ("collective",)),
     Check("workdir", _workdir, _FIX_STORAGE),
     Check("checkpoint", _lazily("storage", "check_checkpoint"), _FIX_STORAGE, ("workdir", "collective")),
     Check("config", _config, "`train` would refuse this config here. Do as the printed cause says.", ("devices",)),

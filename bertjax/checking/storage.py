@@ -6,7 +6,7 @@ import shutil
 import jax
 import numpy as np
 
-from bertjax.checking import devices, steps
+from bertjax.checking import against_cpu, devices
 from bertjax.checking.results import FAIL, PASS, WARN, CheckContext, CheckResult, ConfiguredRun
 from bertjax.system import cache, files, hosts
 from bertjax.training import sharding, state, workdir
@@ -39,7 +39,7 @@ def check_checkpoint(context: CheckContext) -> CheckResult:
     from bertjax.training.checkpoints import Checkpoints  # Only this check needs Orbax.
 
     mesh = devices.whole_mesh()
-    params = steps.initial_params()
+    params = against_cpu.initial_params()
     with jax.set_mesh(mesh):
         saved = state.initial(params, mesh)
         checkpoints = Checkpoints(scratch_folder(context) / "checkpoints", keep=1)

@@ -97,8 +97,11 @@ def pretraining_defaults() -> ConfigDict:
         wire_heads=False,
         resume_from="",
         keep_best=True,
+        probes=(),
+        average=ConfigDict({"checkpoints": 1, "span": 0.05}),
         masking=ConfigDict({"rate": 0.15, "mask": 0.8, "random": 0.1, "keep": 0.1, "whole_word": False, "ngram": 1}),
     )
+    config.masking.final_rate = 0.0
     config.data.update(
         corpus="",
         layout="auto",
@@ -124,6 +127,7 @@ def phase(length: int, share: float = 1.0, **settings: Any) -> ConfigDict:
     """A share of the run's steps at one length. The unset keys fall back on the run's."""
     config = ConfigDict({"length": length, "share": float(share), "batch_scale": 1.0, "rate_scale": 1.0})
     config.update({key: placeholder(float) for key in ("warmup", "mask_rate", "rope_theta")})
+    config.update(causal=placeholder(bool), weights=placeholder(tuple))
     config.lock().update(settings)
     return config
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -16,7 +16,7 @@ from bertjax.data.sampling import examples
 from bertjax.data.sampling.masking import Masking
 from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
-from bertjax.pretraining.recipe import DataSettings, PhaseSettings, Settings
+from bertjax.pretraining.recipe import Average, DataSettings, PhaseSettings, Settings
 from bertjax.system import files
 from bertjax.text import kinds
 from bertjax.text.tokenizer_kind import Casing
@@ -62,6 +62,8 @@ def check(config: ConfigDict, workdir: files.PathLike | None = None) -> Settings
         recheck=recheck,
         unset=frozenset(stand_ins),
         keep_best=config.keep_best,
+        probes=tuple(map(str, config.probes)),
+        average=Average(**config.average.to_dict()),
         has_begun=config.has_begun,
         wire_heads=_wires_heads(config),
         chosen_by_user=frozenset(keys.chosen_by_user(config)),
@@ -106,10 +108,7 @@ def _wires_heads(config: ConfigDict) -> bool:
 
 def _data(config: ConfigDict) -> DataSettings:
     data = config.data
-    names = sources.required_names(data.corpus)
-    are_shares = all(isinstance(weight, int | float) and 0 <= weight < math.inf for weight in data.weights)
-    if data.weights and not (are_shares and len(data.weights) == len(names)):
-        raise UserError(f"data.weights={data.weights} needs a number, 0 or more, for each of {len(names)} sources.")
+    _check_weights(config, "data.weights", data.weights)
     if data.examples not in examples.KINDS:
         raise UserError(f"data.examples={data.examples!r} is not one of {', '.join(examples.KINDS)}.")
     if data.short_seq_prob > 1 or data.held_out > 0.5:
@@ -128,7 +127,6 @@ def _data(config: ConfigDict) -> DataSettings:
         corpus=data.corpus,
         reading=sources.Reading(data.layout, data.encoding, data.text_key),
         selection=sources.Selection.ALL if data.all_files else sources.Selection.TRAINING,
-        weights=tuple(data.weights),
         store=data.store,
         vocab=data.vocab,
         user_chose_vocab="data.vocab" in chosen,
@@ -143,6 +141,15 @@ def _data(config: ConfigDict) -> DataSettings:
     )
 
 
+def _check_weights(config: ConfigDict, key: str, weights: Sequence[Any]) -> None:
+    count = len(sources.required_names(config.data.corpus))
+    are_shares = all(isinstance(weight, int | float) and 0 <= weight < math.inf for weight in weights)
+    if weights and not (are_shares and len(weights) == count):
+        raise UserError(f"{key}={weights} needs a number, 0 or more, for each of {count} sources.")
+    if weights and not any(weights):
+        raise UserError(f"{key} gives no weight to any source.")
+
+
 def _phase(config: ConfigDict, index: int) -> PhaseSettings:
     phase = config.phases[index]
     if phase.warmup is not None and not config.schedule_per_phase:
@@ -150,7 +157,10 @@ def _phase(config: ConfigDict, index: int) -> PhaseSettings:
     warmup = config.warmup if phase.warmup is None else phase.warmup
     masking = config.masking.to_dict()
     if phase.mask_rate is not None:
-        masking["rate"] = phase.mask_rate
+        if phase.causal and f"phases.{index}.mask_rate" in keys.chosen_by_user(config):
+            raise UserError(f"phases.{index} reads left to right and masks nothing. Leave its mask_rate unset.")
+        masking |= {"rate": phase.mask_rate, "final_rate": 0.0}
+    _check_weights(config, f"phases.{index}.weights", phase.weights or ())
     return PhaseSettings(
         share=phase.share,
         batch_size=max(round(config.batch_size * phase.batch_scale), 1),
@@ -165,4 +175,6 @@ def _phase(config: ConfigDict, index: int) -> PhaseSettings:
             next_sentence=config.next_sentence,
         ),
         rope_theta=phase.rope_theta,
+        causal=bool(phase.causal),
+        weights=tuple(phase.weights or config.data.weights),
     )

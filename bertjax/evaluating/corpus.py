@@ -1,8 +1,9 @@
-"""A pre-trained model on plain text: its masked-LM loss, on masks that are the same for every model."""
+"""A pre-trained model on plain text: its masked-LM loss, its bits a byte, and its loss along a long example."""
 
 import functools
+import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,36 +11,24 @@ import numpy as np
 from bertjax.data.corpus import sources
 from bertjax.errors import UserError
 from bertjax.evaluating import masks
-from bertjax.evaluating.masks import Blanked
-from bertjax.evaluating.request import Evaluated, EvaluationRequest
-from bertjax.inference.model import Model, load
-from bertjax.system import files, progress
-from bertjax.tasks import predicting
-from bertjax.tasks.outcomes import Outcomes, Scores
+from bertjax.evaluating.request import Evaluated, EvaluationRequest, check_head, open_baseline
+from bertjax.inference.model import Model
+from bertjax.probing import bits
+from bertjax.probing.probe import LENGTH, Blanked, Guesses, guesses, shifted
+from bertjax.tasks.outcomes import Compared, Outcomes, Ratios
 from bertjax.tasks.task import from_fields
 
-OPTIONS = ("baseline", "characters")
-LENGTH = 128  # Not each model's own, since the masks depend on it.
+OPTIONS = ("baseline", "characters", "positions")
 CHARACTERS = 500_000
+POSITIONS = 1024  # How far the loss by position goes, unless the user asks for more.
 
-_CHUNK_TOKENS = 1 << 14
 _MANY_UNKNOWN, _MOSTLY_UNKNOWN = 0.01, 0.8
+_FIRST_POSITIONS = 64  # The later ranges of positions double.
+_TOKENS_BY_POSITION = 1 << 15  # That are read again in long examples, or else `_FEWEST_LONG_EXAMPLES`.
+_FEWEST_LONG_EXAMPLES = 8
+_UNREADABLE = 0.2  # A loss that is higher by this many nats than in short examples.
 
 log = logging.getLogger(__name__)
-
-
-class PerPrediction(Outcomes):
-    """Each score is a mean over all predictions. Those of one example go together, so are resampled together."""
-
-    def __init__(self, sums: Mapping[str, np.ndarray], counts: np.ndarray):
-        self._sums, self._counts = sums, counts
-
-    def __len__(self) -> int:
-        return len(self._counts)
-
-    def scores_of(self, chosen: np.ndarray) -> Scores:
-        count = self._counts[chosen].sum()
-        return {name: float(sums[chosen].sum() / count) for name, sums in self._sums.items()}
 
 
 def applies(model: Model, request: EvaluationRequest) -> bool:
@@ -47,51 +36,58 @@ def applies(model: Model, request: EvaluationRequest) -> bool:
 
 
 def evaluate(model: Model, request: EvaluationRequest) -> Evaluated:
-    _check_head(model, request.model_name)
+    check_head(model, request.model_name)
     length = model.bundle.length_limit(request.max_length, LENGTH)
-    baseline = _baseline(request, model, length) if "baseline" in request.options else None
-    text, is_whole = _read(request)
-    texts = _blanked(text, model, length)
+    longest = _longest(model, request, length)
+    baseline = _baseline(request, model, length)
+    passages, is_whole = _read(request)
+    texts = _blanked(passages, model, length)
     if not texts:
         raise UserError(f"{request.path} has no text to score.")
     facts = _facts(texts, model, length) | {"whole_corpus": is_whole}
+    has_own_pieces = baseline is not None and baseline.tokenizer.fingerprint != model.tokenizer.fingerprint
+    if baseline and has_own_pieces:
+        log.info("The baseline has another tokenizer, so only the two models' bits a byte compare.")
+        facts["baseline_unknown_rate"] = _unknown_rate(_blanked(passages, baseline, length), baseline, "the baseline's")
     extent = "all of" if is_whole else "a sample from all over"
     log.info("Scoring %s tokens, which are %s %s.", f"{facts['tokens']:,}", extent, request.path)
 
-    sums = _sums(model, texts)
+    found = guesses(model, texts, len(texts))
+    probe = bits.BitsPerByte(passages)
+    by_piece: Outcomes = _by_example(texts, found)
+    by_byte: Outcomes = probe.score(model, length)
     if baseline:
-        before = _sums(baseline, texts)
-        # The same examples are drawn for both models, so a change has a far narrower interval than either score.
-        changes = {f"{name}_change": sums[name] - before[name] for name in sums}
-        sums |= {f"baseline_{name}": values for name, values in before.items()} | changes
-    counts = np.array([len(text.targets) for text in texts])
-    return Evaluated("next_token" if model.config.causal else "masked_lm", PerPrediction(sums, counts), facts)
+        by_byte = Compared(by_byte, probe.score(baseline, length))
+    if baseline and not has_own_pieces:
+        by_piece = Compared(by_piece, _by_example(texts, guesses(baseline, texts, len(texts))))
+    facts |= _by_position(model, texts, found.losses, length, longest)
+    return Evaluated("next_token" if model.config.causal else "masked_lm", by_piece, facts, more=(by_byte,))
 
 
-def _check_head(model: Model, name: str) -> None:
-    if "masked_lm" in model.parts:
-        return
-    advice = "Fine-tune it, and evaluate that."
-    if (generator := files.path(name) / "generator").exists():
-        advice = f"Its generator has a masked-LM head: use --model {generator}."
-    raise UserError(f"{name} has no masked-LM head for a corpus, and no fine-tuned one for a labelled file. {advice}")
+def _longest(model: Model, request: EvaluationRequest, length: int) -> int:
+    """Returns the length of the examples in which the loss by position is measured."""
+    longest = request.options.get("positions", max(min(POSITIONS, model.bundle.length_limit(None)), length))
+    model.config.check_length(longest, "--positions")
+    if longest < length:
+        raise UserError(f"--positions={longest} must be at least --max-length, which is {length}.")
+    return longest
 
 
-def _baseline(request: EvaluationRequest, model: Model, length: int) -> Model:
-    name = request.options["baseline"]
-    baseline = load(name, lowercase=request.lowercase, strip_accents=request.strip_accents)
-    _check_head(baseline, name)
+def _baseline(request: EvaluationRequest, model: Model, length: int) -> Model | None:
+    baseline = open_baseline(request, needs_head=True)
+    if baseline is None:
+        return None
     baseline.bundle.length_limit(length)
-    if baseline.tokenizer.fingerprint != model.tokenizer.fingerprint or baseline.config.causal != model.config.causal:
+    if baseline.config.causal != model.config.causal:
         raise UserError(
-            f"The losses of {name} and {request.model_name} do not compare: they have different tokenizers, or only "
-            "one reads left to right. Fine-tune both on one task, and compare those scores."
+            f"The losses of {request.options['baseline']} and {request.model_name} do not compare: only one reads left "
+            "to right. Compare them on minimal pairs, or with --probe."
         )
     return baseline
 
 
-def _read(request: EvaluationRequest) -> tuple[list[list[str]], bool]:
-    """Passages of consecutive sentences, and whether they are the whole corpus."""
+def _read(request: EvaluationRequest) -> tuple[list[str], bool]:
+    """Returns passages of consecutive sentences, and whether they are the whole corpus."""
     if not request.path:
         raise UserError(f"Give a corpus with --data. {request.model_name} is not fine-tuned, so it has no dev set.")
     characters = request.options.get("characters", CHARACTERS)
@@ -103,53 +99,77 @@ def _read(request: EvaluationRequest) -> tuple[list[list[str]], bool]:
     if unused := sorted(keys.keys() - vars(sources.Reading()).keys()):
         raise UserError(
             f"{unused[0]} is for a labelled file, but {request.model_name} has no fine-tuned head, and is scored on a "
-            "corpus. Fine-tune it first."
+            "corpus. Fine-tune it first, or add --probe."
         )
     log.info("%s has no fine-tuned head, so %s is read as a corpus.", request.model_name, request.path)
-    opened = sources.open_sources(request.path, from_fields(sources.Reading, keys), sources.Selection.SCORING)
-    if any(source.holds_records() for source in opened):
-        raise UserError(f"{request.path} holds TFRecords, which are masked already. Give the text itself.")
-    passages = list(sources.passages(opened, characters))
-    looked_small = sum(item.text_size for source in opened for item in source.items) <= characters
-    was_cut = sum(len(sentence) for passage in passages for sentence in passage) >= characters
-    return passages, looked_small and not was_cut
+    return bits.read_passages(request.path, from_fields(sources.Reading, keys), characters)
 
 
-def _blanked(text: Sequence[Sequence[str]], model: Model, length: int) -> list[Blanked]:
-    blank = masks.shifted if model.config.causal else functools.partial(masks.masked, tokenizer=model.tokenizer)
-    found = (blank(example) for example in masks.examples(text, model.tokenizer, length))
+def _blanked(passages: Sequence[str], model: Model, length: int) -> list[Blanked]:
+    blank = shifted if model.config.causal else functools.partial(masks.masked, tokenizer=model.tokenizer)
+    found = (blank(example) for example in masks.examples(passages, model.tokenizer, length))
     return [blanked for blanked in found if len(blanked.targets)]
 
 
 def _facts(texts: Sequence[Blanked], model: Model, length: int) -> dict[str, Any]:
-    targets = np.concatenate([text.targets for text in texts])
-    unknown = float(np.mean(targets == model.tokenizer.unk_id))
-    if unknown > _MOSTLY_UNKNOWN:
-        raise UserError(
-            f"{unknown:.0%} of the pieces to predict are unknown to this model's vocabulary, so its loss would mean "
-            "nothing. Score it on text in a language that it knows, or choose a multilingual model."
-        )
-    if unknown > _MANY_UNKNOWN:
-        log.warning("%.1f%% of the pieces to predict are unknown ones, which flatters the loss.", 100 * unknown)
     overhead = model.tokenizer.template.overhead(is_pair=False)
     return {
         "tokens": sum(text.example.length - overhead for text in texts),
-        "predictions": len(targets),
-        "unknown_rate": unknown,
+        "predictions": sum(len(text.targets) for text in texts),
+        "unknown_rate": _unknown_rate(texts, model, "this model's"),
         "max_length": length,
         "masks": masks.fingerprint(texts),
     }
 
 
-def _sums(model: Model, texts: Sequence[Blanked]) -> dict[str, np.ndarray]:
-    """Returns each text's summed loss and its number of right guesses."""
-    losses, right = [], []
-    waiting = progress.logged(texts, "Scoring", len(texts))
-    for chunk in predicting.in_chunks(waiting, lambda text: text.example.length, _CHUNK_TOKENS):
-        examples, places, by_text = zip(*chunk, strict=True)
-        targets = np.concatenate(by_text)
-        scores = model.network.masked_lm(examples, places, 1, targets)
-        starts = np.cumsum([0, *map(len, by_text[:-1])])
-        losses.append(np.add.reduceat(scores.losses.astype(np.float64), starts))
-        right.append(np.add.reduceat((scores.ids[:, 0] == targets).astype(np.float64), starts))
-    return {"masked_lm_loss": np.concatenate(losses), "masked_lm_accuracy": np.concatenate(right)}
+def _unknown_rate(texts: Sequence[Blanked], model: Model, whose: str) -> float:
+    """Returns the share of the targets that the vocabulary lacks, and refuses one that leaves nothing to measure."""
+    unknown = float(np.mean(np.concatenate([text.targets for text in texts]) == model.tokenizer.unk_id)) if texts else 1
+    if unknown > _MOSTLY_UNKNOWN:
+        raise UserError(
+            f"{unknown:.0%} of the pieces to predict are unknown to {whose} vocabulary, so its loss would mean "
+            "nothing. Score it on text in a language that it knows, or choose a multilingual model."
+        )
+    if unknown > _MANY_UNKNOWN:
+        log.warning("%.1f%% of the pieces to predict are unknown ones, which flatters %s loss.", 100 * unknown, whose)
+    return unknown
+
+
+def _by_example(texts: Sequence[Blanked], found: Guesses) -> Ratios:
+    """Returns the loss and accuracy over all predictions. Those of one example are resampled together."""
+    counts = np.array([len(text.targets) for text in texts])
+    example = np.repeat(np.arange(len(texts)), counts)
+    sums = {"masked_lm_loss": found.losses, "masked_lm_accuracy": found.are_right}
+    return Ratios({name: np.bincount(example, values) for name, values in sums.items()}, counts)
+
+
+def _by_position(
+    model: Model, texts: Sequence[Blanked], short_losses: np.ndarray, length: int, longest: int
+) -> dict[str, Any]:
+    """Asks for the same pieces again in long examples, and returns the loss in each range of positions there.
+
+    Beside each stands the loss of the same pieces in short examples, so that a hard stretch of text misleads nobody.
+    """
+    joined = masks.joined(texts, model.tokenizer.template, longest)
+    long_texts = list(itertools.islice(joined, max(_TOKENS_BY_POSITION // longest, _FEWEST_LONG_EXAMPLES)))
+    losses = guesses(model, long_texts, len(long_texts)).losses
+    positions = np.concatenate([text.positions for text in long_texts])
+    rises = losses - short_losses[: len(losses)]
+
+    ranges: list[dict[str, Any]] = []
+    unreadable = []
+    start, stop = 0, _FIRST_POSITIONS
+    while start <= positions.max():
+        inside = (start <= positions) & (positions < stop)
+        if count := int(inside.sum()):
+            loss, rise = float(losses[inside].mean()), float(rises[inside].mean())
+            span = [start, min(stop, longest)]
+            ranges.append({"positions": span, "loss": loss, "in_short_examples": loss - rise, "predictions": count})
+            if rise > max(_UNREADABLE, 3 * rises[inside].std() / np.sqrt(count)):
+                unreadable.append(start)
+        start, stop = stop, 2 * stop
+    if not unreadable:
+        return {"loss_by_position": ranges, "readable_length": max(text.example.length for text in long_texts)}
+    readable = max(unreadable[0], length)
+    log.warning("This model guesses worse in examples of %d tokens. Keep its inputs within %d.", longest, readable)
+    return {"loss_by_position": ranges, "readable_length": readable}

@@ -7,29 +7,21 @@ import dataclasses
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from bertjax.text.examples import Example, lay_out
+from bertjax.probing.probe import Blanked
+from bertjax.text.examples import Example, Template, lay_out
 from bertjax.text.tokenizer import Tokenizer
 
 RATE = 0.15
 
 
-class Blanked(NamedTuple):
-    """An example as the model sees it, and what it should predict."""
-
-    example: Example
-    positions: np.ndarray  # Where the model's output is read.
-    targets: np.ndarray  # The right piece at each.
-
-
-def examples(passages: Iterable[Sequence[str]], tokenizer: Tokenizer, length: int) -> Iterator[Example]:
+def examples(passages: Iterable[str], tokenizer: Tokenizer, length: int) -> Iterator[Example]:
     """Yields each passage cut into examples of up to `length` tokens. No piece is left out."""
     room = tokenizer.template.room(length, is_pair=False)
-    for sentences in passages:
-        ids = tokenizer.encode(" ".join(sentences)).ids
+    for passage in passages:
+        ids = tokenizer.encode(passage).ids
         for start in range(0, len(ids), room):
             yield lay_out(tokenizer.template, ids[start : start + room])
 
@@ -47,10 +39,20 @@ def masked(example: Example, tokenizer: Tokenizer) -> Blanked:
     return Blanked(dataclasses.replace(example, input_ids=shown.tolist()), positions, ids[positions])
 
 
-def shifted(example: Example) -> Blanked:
-    """Returns a left-to-right model's question: nothing is hidden, and each token predicts the next."""
-    positions = np.arange(max(example.first.start, 1), example.first.stop)
-    return Blanked(example, positions - 1, np.array(example.input_ids)[positions])
+def joined(texts: Sequence[Blanked], template: Template, length: int) -> Iterator[Blanked]:
+    """Yields the same texts with the same targets, end to end in examples of up to `length` tokens."""
+    room = template.room(length, is_pair=False)
+    ids: list[int] = []
+    positions, targets = [], []
+    for text in texts:
+        pieces = text.example.input_ids[text.example.first]
+        if len(ids) + len(pieces) > room:
+            yield Blanked(lay_out(template, ids), np.concatenate(positions), np.concatenate(targets))
+            ids, positions, targets = [], [], []
+        positions.append(text.positions + len(ids))
+        targets.append(text.targets)
+        ids += pieces
+    yield Blanked(lay_out(template, ids), np.concatenate(positions), np.concatenate(targets))
 
 
 def fingerprint(texts: Iterable[Blanked]) -> str:

@@ -46,16 +46,19 @@ class OnnxNetwork:
         joined = [np.stack(found[index], -1) if head.outputs[1:] else found[index][0] for index in range(len(examples))]
         return joined if head.pools else [values[: one.length] for values, one in zip(joined, examples, strict=True)]
 
+    def last_layer(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        return self._outputs("last_hidden_state", examples)
+
     def layers(self, examples: Sequence[Example], indices: tuple[int, ...]) -> list[np.ndarray]:
         if indices not in ((-1,), (self._bundle.config.num_hidden_layers - 1,)):
             raise UserError("An ONNX file gives only its last layer. Ask for that with --layers=-1.")
-        return [hidden[:, None] for hidden in self._outputs("last_hidden_state", examples)]
+        return [hidden[:, None] for hidden in self.last_layer(examples)]
 
     def text_vectors(self, examples: Sequence[Example], embedding: Embedding, skipped: int = 0) -> list[np.ndarray]:
         if not skipped and self._has_vectors_of(embedding):
             vectors = np.stack(self._outputs("sentence_embedding", examples))
         elif embedding.pooling in ("cls", "mean") and not embedding.dense:
-            last_layer = self._outputs("last_hidden_state", examples)
+            last_layer = self.last_layer(examples)
             pooled = [hidden[min(skipped, len(hidden) - 1) :] for hidden in last_layer]
             vectors = np.stack([tokens[0] if embedding.pooling == "cls" else tokens.mean(0) for tokens in pooled])
             vectors = ranking.unit_length(vectors) if embedding.normalize else vectors

@@ -161,6 +161,10 @@ class Network:
         self._head_options = from_fields(HeadOptions, bundle.task.settings if bundle.task else {})
         self._task_forward = functools.cache(self.task_forward)
 
+    def last_layer(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """Returns [length, hidden] for each example."""
+        return self._run(forwards.LastLayer(self.config, self.execution), examples)
+
     def layers(self, examples: Sequence[Example], indices: tuple[int, ...]) -> list[np.ndarray]:
         """[length, indices, hidden] for each example. The first block is 0, and the last is -1."""
         return self._run(forwards.Layers(self.config, self.execution, indices), examples)
@@ -177,7 +181,7 @@ class Network:
         self, examples: Sequence[Example], places: Sequence[np.ndarray], count: int, targets: np.ndarray | None = None
     ) -> PieceScores:
         """Runs the masked-LM head at each of each example's `places`, in order. `targets` has a piece for each."""
-        last_layer = self._run(forwards.LastLayer(self.config, self.execution), examples)
+        last_layer = self.last_layer(examples)
         hidden = np.concatenate([vectors[at] for vectors, at in zip(last_layer, places, strict=True)])
         total = len(hidden)
         size = _MANY_PLACES if total > _MANY_PLACES * self._replicas else _FEW_PLACES

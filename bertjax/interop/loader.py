@@ -279,19 +279,20 @@ def _read_unfinished(workdir: files.Path, config: ModelConfig, step: int | None)
     else:
         padded = checkpoints.params_at(workdir / "checkpoints", step)
     params = parameters.discriminator_params(parameters.resize_vocabulary(padded, config.vocab_size))
-    if config.rotary:
-        config = _as_in_its_phase(config, workdir, step)
-    return config, tensors.unflatten(tensors.flatten(params))
+    return _as_in_its_phase(config, workdir, step), tensors.unflatten(tensors.flatten(params))
 
 
 def _as_in_its_phase(config: ModelConfig, workdir: files.Path, step: int) -> ModelConfig:
-    """A phase may have a rotary base of its own."""
+    """Returns the network as it was at `step`. A phase may have a rotary base of its own, or read left to right."""
     from bertjax.training.workdir import Workdir
 
     stored = Workdir(workdir).stored_config()
-    if stored is None:
+    if stored is None and config.rotary:
         log.warning("%s has lost its config.json, so any rotary base that a later phase set is not known.", workdir)
     if stored is None or "phases" not in stored:
         return config
     phase = stored["phases"][phase_index(step, stored_stops(stored))]
+    if phase.get("causal") and not config.causal:
+        log.info("Step %d is in a left-to-right phase, so these weights are a left-to-right model.", step)
+        config = dataclasses.replace(config, causal=True)
     return dataclasses.replace(config, rope_theta=phase["rope_theta"] or config.rope_theta)

@@ -62,7 +62,7 @@ class Plan:
 
     @functools.cached_property
     def parameters(self) -> int:
-        return parameters.count(self.recipe.phases[0].objective.shapes(), self.model)
+        return parameters.count(self.recipe.phases[-1].objective.shapes(), self.model)
 
     @property
     def is_from_scratch(self) -> bool:

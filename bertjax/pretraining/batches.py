@@ -19,6 +19,7 @@ from bertjax.data.sampling.tfrecords import Records
 from bertjax.pretraining import suitability, summary
 from bertjax.pretraining.inputs import Inputs
 from bertjax.pretraining.recipe import Phase, Recipe, Settings
+from bertjax.probing.probe import sampled
 from bertjax.system import files, hosts
 from bertjax.text.tokenizer import Tokenizer
 
@@ -26,7 +27,8 @@ from bertjax.text.tokenizer import Tokenizer
 ORDER_VERSION = 2
 _FEWEST_EVAL_ROWS = 128
 _SOURCES_NAMED_IN_FULL = 3  # In an index's name, as the first release named them. More are hashed.
-REPORT = "corpus.json"
+_HELD_OUT_TOKENS, _PASSAGE_TOKENS = 1 << 15, 512  # Of the sample of held-out text, and of each of its passages.
+REPORT, HELD_OUT = "corpus.json", "held_out.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +59,17 @@ class TextFeed(Feed):
         return self.source.batches(done - self.phase.start, self.phase.steps, rows, self.settings.data.parallel)
 
     def held_out(self) -> dict[str, Rows]:
-        """Returns held-out rows at the usual length, so that all runs compare, and at a longer phase's own."""
+        """Returns held-out rows at the usual length, so that all runs compare, and at a longer phase's own.
+
+        A left-to-right phase has another loss, and so a split of its own.
+        """
         text = self.scored_text
         if not len(text.tokens):
             return {}
         settings, rows = self.settings, self.phase.rows
         usual_length = min(recipe.EVAL_LENGTH, self.phase.model.max_position_embeddings)
-        lengths = {"eval": usual_length}
-        if rows.length > usual_length:
+        lengths = {"eval_causal" if self.phase.is_detour else "eval": usual_length}
+        if rows.length > usual_length and not self.phase.is_detour:
             lengths[f"eval_{rows.length}"] = rows.length
         # A trial of a few steps should not spend longer on evaluation than on training.
         most_rows = min(settings.data.eval_rows, max(settings.steps * settings.batch_size, _FEWEST_EVAL_ROWS))
@@ -106,6 +111,7 @@ def open_feeds(
         return _from_records(inputs, fingerprints, tokenizer, recipe, records)
     prepared = open_pipelines(inputs, fingerprints, tokenizer, recipe)
     report(inputs, prepared, tokenizer, recipe)
+    hosts.first(lambda: _write_held_out(prepared.scored_text, tokenizer, inputs.workdir.path / HELD_OUT))
     return [
         TextFeed(inputs.settings, phase, source, prepared.scored_text, tokenizer)
         for phase, source in zip(recipe.phases, prepared.pipelines, strict=True)
@@ -140,7 +146,7 @@ def open_pipelines(inputs: Inputs, fingerprints: Sequence[str], tokenizer: Token
     ]
     parts = Parts(tokens, data.held_out)
     pipelines = [
-        Pipeline(parts, tokenizer, phase.rows, phase.batch_size, (seed, phase.number), data.weights, folders)
+        Pipeline(parts, tokenizer, phase.rows, phase.batch_size, (seed, phase.number), phase.weights, folders)
         for phase in run_recipe.phases
     ]
     scored_text = parts.held_out_text if data.score_repeats else recipe.unseen_text(parts, folders)
@@ -150,8 +156,9 @@ def open_pipelines(inputs: Inputs, fingerprints: Sequence[str], tokenizer: Token
 def report(inputs: Inputs, prepared: Prepared, tokenizer: Tokenizer, run_recipe: Recipe) -> None:
     """Logs what the corpus holds and what the run will make of it, and writes that to corpus.json."""
     uses = [pipeline.use(phase.steps) for phase, pipeline in zip(run_recipe.phases, prepared.pipelines, strict=True)]
-    rows = run_recipe.phases[0].rows
-    true_pairs = prepared.pipelines[0].per_row.true_pairs if rows.next_sentence else None
+    first = next(phase for phase in run_recipe.phases if not phase.is_detour)
+    rows = first.rows
+    true_pairs = prepared.pipelines[first.number - 1].per_row.true_pairs if rows.next_sentence else None
     masks_whole_words = rows.masking is not None and rows.masking.whole_word and rows.masking.ngram == 1
     found = summary.summarize(
         prepared.parts, prepared.scored_text, tokenizer, uses, true_pairs, _index_folders(inputs), masks_whole_words
@@ -168,6 +175,17 @@ def report(inputs: Inputs, prepared: Prepared, tokenizer: Tokenizer, run_recipe:
             files.write_json(inputs.store / REPORT, found)
 
     hosts.first(announce)
+
+
+def _write_held_out(text: Documents, tokenizer: Tokenizer, file: files.Path) -> None:
+    """Writes passages from all over the held-out text, on which `report` can score a model with any vocabulary."""
+    spans = [
+        (start, min(start + _PASSAGE_TOKENS, stop))
+        for first, stop in text.sentences[text.documents].tolist()
+        for start in range(first, stop, _PASSAGE_TOKENS)
+    ]
+    chosen = sampled(spans, _HELD_OUT_TOKENS / max(len(text.tokens), 1), least=1)
+    files.write_json(file, {"passages": [tokenizer.decode(text.tokens[start:stop].tolist()) for start, stop in chosen]})
 
 
 def _index_folders(inputs: Inputs) -> list[files.Path]:

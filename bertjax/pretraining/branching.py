@@ -30,7 +30,8 @@ BRANCH_STEP = "branch_step"  # In a branch's config.json: the step that it took 
 # Besides the free keys, these leave the meaning of the weights, the moments and the place in the data as it was.
 _OWN_KEYS = frozenset(
     "resume_from steps learning_rate warmup decay cooldown schedule_per_phase phases.count data.eval_rows z_loss "
-    "optimizer.beta1 optimizer.beta2 optimizer.epsilon optimizer.weight_decay optimizer.clip_norm".split()
+    "optimizer.beta1 optimizer.beta2 optimizer.epsilon optimizer.weight_decay optimizer.clip_norm "
+    "average.checkpoints average.span".split()
 )
 _OWN_PHASE_KEYS = ("share", "rate_scale", "warmup")
 _PHASE_KEY = re.compile(r"phases\.(\d+)\.(.+)")
@@ -145,15 +146,6 @@ def find_parent(resume_from: str, workdir: Workdir) -> Parent | None:
         return None
     config = hosts.first(lambda: _config_of(parent))
     return Parent(parent, hosts.first(lambda: _step_of(parent, named_step)), config)
-
-
-def with_stops(recipe: Recipe, stops: list[int]) -> Recipe:
-    starts = [0, *stops[:-1]]
-    moved = [
-        dataclasses.replace(phase, start=start, stop=stop)
-        for phase, start, stop in zip(recipe.phases, starts, stops, strict=True)
-    ]
-    return dataclasses.replace(recipe, phases=moved)
 
 
 def _config_of(parent: Workdir) -> dict[str, Any]:

@@ -5,7 +5,8 @@ A continued run never exports a step that is worse on held-out text than its sta
 
 import dataclasses
 import logging
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from bertjax.data.sampling.examples import PAIR_KINDS
 from bertjax.errors import UserError
 from bertjax.interop import huggingface
 from bertjax.interop.bundle import Bundle, Change, History
-from bertjax.model import parameters
 from bertjax.model.parameters import Params
 from bertjax.objectives.base import MODEL
 from bertjax.pretraining.branching import BRANCH_STEP
@@ -31,21 +31,22 @@ _PLACE_KEYS = ("split", "step", "phase")  # Of a line of metrics.jsonl. The othe
 log = logging.getLogger(__name__)
 
 
-def save_models(
-    step: int,
-    last_params: parameters.Params,
-    tokenizer: Tokenizer,
-    inputs: Inputs,
-    run_recipe: Recipe,
-    workdir: Workdir,
-) -> None:
-    """Writes the models of `step`, whose weights come from its checkpoint unless it is the last."""
-    objective = next(phase.objective for phase in run_recipe.phases if step <= phase.stop)
-    is_last = step == run_recipe.phases[-1].stop
-    models = objective.export(last_params if is_last else checkpoints.params_at(workdir.checkpoints, step), tokenizer)
+class Trained(NamedTuple):
+    """The weights that become a run's model."""
+
+    step: int
+    params: Params | None  # None for those in that step's checkpoint.
+    averaged: tuple[int, ...] = ()  # The steps of which they are the mean, if they are one.
+    scores: Mapping[str, Mapping[str, float]] | None = None  # By split. None for those that the step logged.
+
+
+def save_models(weights: Trained, tokenizer: Tokenizer, inputs: Inputs, run_recipe: Recipe, workdir: Workdir) -> None:
+    """Writes the run's model, and any other that its objective has."""
+    objective = run_recipe.phase_at(weights.step).objective
+    models = objective.export(weights.params or checkpoints.params_at(workdir.checkpoints, weights.step), tokenizer)
     if inputs.start is None and not inputs.holds_records() and not objective.borrows_embeddings:
         models = {name: with_untrained_rows_filled(model, run_recipe) for name, model in models.items()}
-    trained = trained_history(inputs, run_recipe, step)
+    trained = trained_history(inputs, run_recipe, weights)
     for name in models.keys() - {MODEL}:
         huggingface.save(dataclasses.replace(models[name], history=trained), workdir.path / name)
     finished = dataclasses.replace(inputs.continuing(models[MODEL]), history=trained)
@@ -94,12 +95,12 @@ class BestStep:
         return best
 
 
-def trained_history(inputs: Inputs, recipe: Recipe, step: int) -> History:
-    """Returns the history of the model of `step`.
+def trained_history(inputs: Inputs, recipe: Recipe, weights: Trained) -> History:
+    """Returns the history of the model that has these weights.
 
     It has no key that names a file, and none that a resumed run may change.
     """
-    settings = inputs.settings
+    settings, step = inputs.settings, weights.step
     keys: dict[str, Any] = {
         "objective": settings.as_written["objective"],
         **inputs.objective_recipe,
@@ -112,10 +113,12 @@ def trained_history(inputs: Inputs, recipe: Recipe, step: int) -> History:
         keys["resumed from another run at step"] = (inputs.workdir.stored_config() or {}).get(BRANCH_STEP)
     if step < recipe.phases[-1].stop:
         keys["kept for its held-out loss, the weights of step"] = step
+    if weights.averaged:
+        keys["the mean of the weights of steps"] = list(weights.averaged)
     for phase in recipe.phases:
         keys |= {f"phase {phase.number} {name}": value for name, value in _phase_keys(phase).items()}
     title = "Continued pre-training" if inputs.start else "Pre-training"
-    return inputs.history.then(Change(title, keys, recipe.token_slots(step), _scores_at(inputs, step), padded=True))
+    return inputs.history.then(Change(title, keys, recipe.token_slots(step), _scores(inputs, weights), padded=True))
 
 
 def with_untrained_rows_filled(model: Bundle, recipe: Recipe) -> Bundle:
@@ -143,16 +146,19 @@ def _phase_keys(phase: Phase) -> dict[str, Any]:
         "learning_rate": phase.peak_rate,
         "schedule": dataclasses.asdict(phase.schedule),
         "rows": dataclasses.asdict(phase.rows),
+    } | ({"left to right": True} if phase.is_detour else {})
+
+
+def _scores(inputs: Inputs, weights: Trained) -> dict[str, float]:
+    """Returns the held-out scores of the weights. Training's lines hold timings, and a probe's has a file's name."""
+    lines = [line for line in metrics.read(inputs.workdir.path / metrics.METRICS) if line["step"] == weights.step]
+    by_split = weights.scores or {line["split"]: line for line in lines if line["split"].startswith(_SPLIT)}
+    return {
+        f"{split} {name}": round(value, 4)
+        for split, values in by_split.items()
+        for name, value in values.items()
+        if name not in _PLACE_KEYS
     }
-
-
-def _scores_at(inputs: Inputs, step: int) -> dict[str, float]:
-    """Returns a step's held-out scores. The training lines are left out, since they hold timings."""
-    scores: dict[str, float] = {}
-    for line in metrics.read(inputs.workdir.path / metrics.METRICS):
-        if line["split"] != "train" and line["step"] == step:
-            scores |= {f"{line['split']} {name}": value for name, value in line.items() if name not in _PLACE_KEYS}
-    return {name: round(value, 4) for name, value in scores.items()}
 
 
 def _repeating(table: np.ndarray, first: int, count: int) -> np.ndarray:

@@ -52,7 +52,7 @@ class Inputs:
                 raise UserError(f"{key} is the corpus's own folder, {folder}. Give it a folder of its own.")
         if data.corpus not in self._opened:
             self._opened[data.corpus] = sources.open_sources(data.corpus, data.reading, data.selection)
-        if data.weights and len(self._opened[data.corpus]) < len(data.weights):
+        if any(len(self._opened[data.corpus]) < len(phase.weights) for phase in self.settings.phases):
             raise UserError(
                 "One of the corpus's sources has only copies of another's files, so it cannot have a share of its own. "
                 "Name each once, and give it the sum of their data.weights."

@@ -6,12 +6,12 @@ each one's weights can be gathered while those below it compute.
 """
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from bertjax.model import parameters
@@ -65,21 +65,22 @@ class Placement:
             loss, self.settings.optimizer, self.mesh, execution.dtype, accumulation, by_layer=not execution.scan
         )
 
-    def work(self, feed: Feed, attention_record: files.Path, done: int) -> loop.Work:
-        """What the loop needs to take the feed's phase on from the run's step `done`."""
-        phase, mesh = feed.phase, self.mesh
-        train_step = self.make_step(phase, attention_record)
-        local_batches = feed.batches(done, sharding.local_rows(mesh, phase.batch_size))
-        held_out = feed.held_out()
-        plain_loss = phase.objective.loss(self.execution)
+    def work(self, feed: Feed, attention_record: files.Path, done: int, evaluate: loop.Evaluate) -> loop.Work:
+        """Returns what the loop needs to take the feed's phase on from the run's step `done`."""
+        train_step = self.make_step(feed.phase, attention_record)
+        local_batches = feed.batches(done, sharding.local_rows(self.mesh, feed.phase.batch_size))
+        return loop.Work(train_step, (sharding.put_local_rows(batch, self.mesh) for batch in local_batches), evaluate)
+
+    def evaluation(self, feed: Feed) -> loop.Evaluate:
+        """Returns a function that scores weights on the feed's held-out rows."""
+        held_out = functools.cache(feed.held_out)
+        plain_loss, batch_size = feed.phase.objective.loss(self.execution), self._micro_batch_rows(feed.phase)
 
         def evaluate(params: Params) -> dict[str, dict[str, float]]:
-            batch_size = self._micro_batch_rows(phase)
-            return {
-                split: step.evaluate(plain_loss, params, rows, mesh, batch_size) for split, rows in held_out.items()
-            }
+            splits = held_out().items()
+            return {split: step.evaluate(plain_loss, params, rows, self.mesh, batch_size) for split, rows in splits}
 
-        return loop.Work(train_step, (sharding.put_local_rows(batch, mesh) for batch in local_batches), evaluate)
+        return evaluate
 
     def describe_mesh(self) -> str:
         axes = ", ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
@@ -89,9 +90,11 @@ class Placement:
         phase = feed.phase
         host_rows = len(sharding.local_rows(self.mesh, phase.batch_size))
         device_rows = phase.batch_size // sharding.replicas(self.mesh.shape)
+        direction = ", left to right" if phase.is_detour else ""
         return (
-            f"Phase {phase.number}: steps {phase.start + 1:,} to {phase.stop:,}. A step is {phase.batch_size:,} rows "
-            f"of {phase.rows.length} tokens {feed.describe()}; {host_rows:,} rows a host, {device_rows:,} a device, "
+            f"Phase {phase.number}{direction}: steps {phase.start + 1:,} to {phase.stop:,}. "
+            f"A step is {phase.batch_size:,} rows of {phase.rows.length} tokens {feed.describe()}; "
+            f"{host_rows:,} rows a host, {device_rows:,} a device, "
             f"in {self.accumulation[phase.number]} micro-batch(es)."
         )
 
@@ -136,22 +139,6 @@ def is_scanning_faster(phase: Phase, execution: Execution, mesh: Mesh, rows: int
     return chosen == "scanned"
 
 
-def synthetic_batch(shapes: Mapping[str, tuple[int, type]], count: int, vocab_size: int) -> dict[str, np.ndarray]:
-    """`count` full rows of one example each. `shapes` gives each array's width and type, as `RowRecipe.shapes` does."""
-    generator = np.random.default_rng(0)
-
-    def values(name: str, width: int) -> np.ndarray:
-        if name in ("input_ids", "masked_ids"):
-            return generator.integers(vocab_size, size=(count, width))
-        if name in ("position_ids", "masked_positions"):
-            return np.tile(np.arange(width), (count, 1))
-        if name == "example_ids" or name.endswith("_weights"):
-            return np.ones((count, width))
-        return np.zeros((count, width))
-
-    return {name: values(name, width).astype(dtype) for name, (width, dtype) in shapes.items()}
-
-
 def _trial(phase: Phase, execution: Execution, mesh: Mesh, rows: int) -> Callable[[], Any]:
     """A function that queues a masked-LM step on random tokens. It is compiled already."""
     model = dataclasses.replace(phase.model, num_hidden_layers=min(phase.model.num_hidden_layers, _TRIAL_LAYERS))
@@ -159,7 +146,7 @@ def _trial(phase: Phase, execution: Execution, mesh: Mesh, rows: int) -> Callabl
     loss = masked_lm.make_loss(model, execution, next_sentence)
     train_step = step.make_step(loss, Optimizer(), mesh, execution.dtype, by_layer=not execution.scan)
     current = state.initial(parameters.initialize(parameters.pretraining_shapes(model, next_sentence), model, 0), mesh)
-    local_rows = synthetic_batch(phase.rows.shapes(), len(sharding.local_rows(mesh, rows)), model.vocab_size)
+    local_rows = autotune.synthetic_batch(phase.rows.shapes(), len(sharding.local_rows(mesh, rows)), model.vocab_size)
     batch = sharding.put_local_rows(local_rows, mesh)
     controls = step.Controls.of(0, 0.0, 0, interruptions.requests_on(mesh)[interruptions.HostRequest.NONE])
 

@@ -2,23 +2,26 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bertjax.data.corpus.layouts import Reading
 from bertjax.data.corpus.sources import Selection
+from bertjax.data.sampling.examples import PAIR_KINDS
 from bertjax.data.sampling.recipe import RowRecipe
 from bertjax.errors import UserError
 from bertjax.model import wiring
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives.base import Companion, Objective
+from bertjax.objectives.masked_lm import MaskedLM
 from bertjax.text.tokenizer_kind import Casing
 from bertjax.training import sharding, step_cost, stored
 from bertjax.training.optimizer import Schedule
 from bertjax.training.settings import ModelKeys, RunSettings
 
 MIN_LENGTH, MAX_LENGTH = 8, 32767
-_TWO_TEXTS = ("pairs", "order", "segments")  # The values of `data.examples` that use the second token type.
+_MOST_AVERAGED = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,6 @@ class DataSettings:
     corpus: str
     reading: Reading
     selection: Selection
-    weights: tuple[float, ...]
     store: str  # Empty for the workdir's own.
 
     vocab: str  # Empty to learn one.
@@ -52,6 +54,28 @@ class PhaseSettings:
     schedule: Schedule
     rows: RowRecipe
     rope_theta: float | None
+    causal: bool  # Whether it reads left to right, in a model that will read both ways.
+    weights: tuple[float, ...]  # Each source's share of the tokens, or none.
+
+
+@dataclasses.dataclass(frozen=True)
+class Average:
+    """The `average.*` keys: the model is the mean of some checkpoints, spread over the last `span` of the steps."""
+
+    checkpoints: int = 1
+    span: float = 0.05
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.checkpoints <= _MOST_AVERAGED and 0 < self.span < 1):
+            raise UserError(
+                f"average.checkpoints={self.checkpoints} must be from 1 to {_MOST_AVERAGED}, and "
+                f"average.span={self.span} between 0 and 1."
+            )
+
+    def steps(self, last: int) -> list[int]:
+        """Returns the steps that are averaged. They follow from the config alone, so that no restart changes them."""
+        gap = max(round(self.span * last / max(self.checkpoints - 1, 1)), 1)
+        return sorted(range(last, 0, -gap)[: self.checkpoints])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +101,8 @@ class Settings:
     recheck: Callable[[Mapping[str, Any]], "Settings"] = dataclasses.field(compare=False, repr=False)
     unset: frozenset[str] = frozenset()  # Keys that the config leaves to be worked out. Until then they have stand-ins.
     keep_best: bool = False
+    probes: tuple[str, ...] = ()
+    average: Average = Average()
     has_begun: bool = False  # If so, its values are those that it began with, and none is to be worked out again.
     wire_heads: bool = False  # False too where the weights come from another model.
     chosen_by_user: frozenset[str] = frozenset()  # Dotted keys. The other values are a shipped config's.
@@ -99,6 +125,8 @@ class Phase:
     peak_rate: float
     schedule: Schedule
     objective: Objective
+    weights: tuple[float, ...] = ()
+    is_detour: bool = False  # Whether it reads left to right, in a model that will read both ways.
 
     @property
     def steps(self) -> int:
@@ -110,7 +138,7 @@ class Phase:
 
     @property
     def model(self) -> ModelConfig:
-        """Phases differ at most in the rotary base."""
+        """The network of this phase. Phases differ at most in the rotary base, and in reading left to right."""
         return self.objective.model
 
     @property
@@ -145,6 +173,10 @@ class Recipe:
     phases: list[Phase]
     schedule_per_phase: bool
 
+    def phase_at(self, step: int) -> Phase:
+        """Returns the phase that took the run to `step`."""
+        return next(phase for phase in self.phases if step <= phase.stop)
+
     def token_slots(self, steps: int | None = None) -> int:
         """Returns the tokens, padding included, in the batches of the first `steps`, or of all."""
         stop = self.phases[-1].stop if steps is None else steps
@@ -170,34 +202,88 @@ class Recipe:
         return {start + int((1 - schedule.cooldown) * steps + 1e-6) for start, steps in spans}
 
 
-def build(settings: Settings, model: ModelConfig, records_length: int | None = None) -> Recipe:
-    """Returns the run's recipe. Ready-made TFRecords have one length, so they make a single phase."""
+def build(
+    settings: Settings, model: ModelConfig, records_length: int | None = None, stops: Sequence[int] = ()
+) -> Recipe:
+    """Returns the run's recipe. Ready-made TFRecords have one length, so they make a single phase.
+
+    `stops` are the steps at which the phases end, if not as their shares say.
+    """
     wanted = settings.phases[:1] if records_length else settings.phases
     if settings.steps < len(wanted):
         raise UserError(f"steps={settings.steps} is fewer than the {len(wanted)} phases; each takes at least one step.")
     if settings.wire_heads:
         wiring.check(model)
-    stops = stored.phase_stops([phase.share for phase in wanted], settings.steps)
+    _check_detours(settings, model, has_records=bool(records_length))
+    stops = stops or stored.phase_stops([phase.share for phase in wanted], settings.steps)
+    spans = [range(start, stop) for start, stop in itertools.pairwise([0, *stops])]
+    falling = [span for phase, span in zip(wanted, spans, strict=True) if _has_falling_rate(phase)]
+
     built = []
-    for index, phase in enumerate(wanted):
+    for index, (phase, span) in enumerate(zip(wanted, spans, strict=True)):
         rows = dataclasses.replace(phase.rows, length=records_length or phase.rows.length)
-        _check_rows(rows, model, key="The records' length" if records_length else f"phases.{index}.length")
         own_model = dataclasses.replace(model, rope_theta=phase.rope_theta or model.rope_theta)
+        is_detour = phase.causal and not model.causal
+        if is_detour:
+            own_model = dataclasses.replace(own_model, causal=True)
+            examples = "documents" if rows.examples in PAIR_KINDS else rows.examples
+            rows = dataclasses.replace(rows, examples=examples, next_sentence=False)
+        elif _has_falling_rate(phase):
+            rows = _with_falling_rate(rows, span, range(falling[0].start, falling[-1].stop))
+        _check_rows(rows, model, key="The records' length" if records_length else f"phases.{index}.length")
         objective = settings.objective(own_model, rows, settings.objective_options, settings.companions)
         objective.check()
         _refuse_unused_keys(objective, settings)
-        start = stops[index - 1] if index else 0
-        built.append(
-            Phase(index + 1, start, stops[index], phase.batch_size, phase.peak_rate, phase.schedule, objective)
+        timing = (span.start, span.stop, phase.batch_size, phase.peak_rate, phase.schedule)
+        built.append(Phase(index + 1, *timing, objective, phase.weights, is_detour))
+    recipe = Recipe(built, settings.schedule_per_phase)
+    _check_average(settings.average, recipe)
+    return recipe
+
+
+def _has_falling_rate(phase: PhaseSettings) -> bool:
+    return bool(phase.rows.masking and phase.rows.masking.final_rate and not phase.causal)
+
+
+def _with_falling_rate(rows: RowRecipe, steps: range, whole_fall: range) -> RowRecipe:
+    """Returns a phase's rows with its part of the line from `masking.rate` to `masking.final_rate`."""
+    assert rows.masking
+    rate, final_rate = rows.masking.rate, rows.masking.final_rate
+    fall = (rate - final_rate) / max(len(whole_fall) - 1, 1)
+    first_rate = max(rate - fall * (steps.start - whole_fall.start), final_rate)
+    return dataclasses.replace(rows, masking=dataclasses.replace(rows.masking, rate=first_rate, fall=fall))
+
+
+def _check_detours(settings: Settings, model: ModelConfig, has_records: bool) -> None:
+    """Refuses left-to-right phases, and a falling masking rate, in a run that cannot have them."""
+    phases = settings.phases
+    has_detour = any(phase.causal for phase in phases) and not model.causal
+    if has_records and (has_detour or any(map(_has_falling_rate, phases))):
+        raise UserError("TFRecords are masked already, so masking.final_rate and a causal phase need the text itself.")
+    if has_detour and not issubclass(settings.objective, MaskedLM):
+        raise UserError(f"A causal phase needs objective=masked_lm, and this run has {settings.objective.name}.")
+    if has_detour and phases[-1].causal:
+        raise UserError(
+            f"phases.{len(phases) - 1}.causal is the last phase, so the model would never learn to read both ways. "
+            "Put a phase of masked LM after it. For a left-to-right model, set model.causal=True instead."
         )
-    return Recipe(built, settings.schedule_per_phase)
+
+
+def _check_average(average: Average, recipe: Recipe) -> None:
+    last = recipe.phases[-1]
+    for step in average.steps(last.stop):
+        if (phase := recipe.phase_at(step)).model != last.model:
+            raise UserError(
+                f"average.span={average.span} reaches back into phases.{phase.number - 1}, which reads left to right "
+                "or has another rope_theta, so its weights do not mix with the last ones. Choose a smaller span."
+            )
 
 
 def _check_rows(rows: RowRecipe, model: ModelConfig, key: str) -> None:
     model.check_length(rows.length, key)
     if not MIN_LENGTH <= rows.length <= MAX_LENGTH:
         raise UserError(f"{key}={rows.length} is outside the limits of {MIN_LENGTH} to {MAX_LENGTH}.")
-    if rows.examples in _TWO_TEXTS and model.type_vocab_size == 1:
+    if rows.examples in PAIR_KINDS and model.type_vocab_size == 1:
         raise UserError(f"data.examples={rows.examples} needs two token types, and model.type_vocab_size is 1.")
 
 

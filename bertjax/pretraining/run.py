@@ -8,25 +8,28 @@ from typing import Any
 
 import jax
 
+from bertjax import probing
 from bertjax.data.corpus import store
 from bertjax.data.sampling.tfrecords import Records
 from bertjax.interop import families, huggingface
 from bertjax.interop.bundle import Bundle
 from bertjax.model import parameters, wiring
 from bertjax.objectives.base import Objective
-from bertjax.pretraining import batches, branching, export, preparation, recipe, suitability
+from bertjax.pretraining import averaging, batches, branching, export, preparation, probes, recipe, suitability
 from bertjax.pretraining.batches import Feed
 from bertjax.pretraining.branching import BRANCH_STEP, Parent
 from bertjax.pretraining.export import BestStep
 from bertjax.pretraining.inputs import Inputs, open_inputs, suited_to_corpus
 from bertjax.pretraining.placement import Placement
 from bertjax.pretraining.recipe import Recipe, Settings
+from bertjax.probing.probe import Probe
 from bertjax.system import files, hosts
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.training import loop, sharding, trackers
 from bertjax.training.workdir import Fingerprints, Workdir, check_shared, claim
 
 _DATA_ORDER = "data_order"  # In config.json.
+_WORTH_AN_EARLY_SCORE = 100  # Steps before the first usual one.
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +52,8 @@ def pretrain(settings: Settings, workdir_name: files.PathLike) -> None:
         if run.parent:
             run.parent.hand_over(workdir, run.recipe, run.objective.shapes(), run.placement.mesh)
 
-        step, params = _train(run, feeds, workdir)
-        hosts.first(lambda: export.save_models(step, params, tokenizer, run.inputs, run.recipe, workdir))
+        trained = _train(run, feeds, tokenizer, workdir)
+        hosts.first(lambda: export.save_models(trained, tokenizer, run.inputs, run.recipe, workdir))
         log.info("Finished. The model is in %s.", workdir.model)
 
 
@@ -64,6 +67,7 @@ class _Run:
     parent: Parent | None  # The run that it branches off, until it has a checkpoint of its own.
     records: Records | None  # If its corpus is ready-made TFRecords.
     of_models: Fingerprints  # Those of `init`, and of the objective's other models.
+    probes: Mapping[str, Probe]
 
     @property
     def objective(self) -> Objective:
@@ -73,6 +77,11 @@ class _Run:
     def config(self) -> dict[str, Any]:
         """The keys as config.json has them."""
         return {**self.inputs.settings.as_written, "model": dataclasses.asdict(self.inputs.model)}
+
+    def with_stops(self, stops: Sequence[int]) -> "_Run":
+        """Returns the run with its phases ending at these steps, as a branch's may have to."""
+        length = None if self.records is None else self.records.length
+        return dataclasses.replace(self, recipe=recipe.build(self.inputs.settings, self.inputs.model, length, stops))
 
     def fingerprints(self, corpus: Sequence[str] | None = None, learned: Tokenizer | None = None) -> Fingerprints:
         """Returns the fingerprint of each key that names files. One that is not known yet is None."""
@@ -99,14 +108,15 @@ def _open(settings: Settings, workdir: Workdir) -> _Run:
     suitability.check_known_corpus(inputs.settings, phases)
     placement = Placement.here(inputs.settings.run, phases)
     of_models = {**phases.phases[-1].objective.fingerprints(), "init": opened.start_fingerprint()}
-    run = _Run(inputs, phases, placement, parent, records, of_models)
+    run = _Run(inputs, phases, placement, parent, records, of_models, probing.open_probes(settings.probes))
+    probes.check(run.probes, phases)
     if problem := families.architecture_problem(run.objective.model):
         log.warning("The finished model will load in bertjax but not in transformers: %s", problem)
     inputs.check_corpus()
     if parent is None:
         return run
     parent.check(run.config, run.fingerprints())
-    return dataclasses.replace(run, recipe=branching.with_stops(phases, parent.stops_for(phases)))
+    return run.with_stops(parent.stops_for(phases))
 
 
 def _fingerprint_corpus(inputs: Inputs) -> list[str]:
@@ -124,7 +134,7 @@ def _resume_or_branch(run: _Run, workdir: Workdir, fingerprints: Fingerprints) -
         if not settings.data.store:
             parent.hand_over_store(run.inputs.store)
     elif settings.resume_from:
-        run = dataclasses.replace(run, recipe=branching.with_stops(run.recipe, earlier["phase_stops"]))
+        run = run.with_stops(earlier["phase_stops"])
 
     notes: dict[str, Any] = {"phase_stops": [phase.stop for phase in run.recipe.phases]}
     if (branch_step := parent.step if parent else earlier.get(BRANCH_STEP)) is not None:
@@ -167,24 +177,32 @@ def _is_finished(workdir: Workdir, objective: Objective) -> bool:
     return hosts.first(lambda: all(huggingface.is_complete(workdir.path / name) for name in objective.folders))
 
 
-def _train(run: _Run, feeds: Sequence[Feed], workdir: Workdir) -> tuple[int, parameters.Params]:
-    """Takes the steps that are left. Returns the step to export, and the last step's parameters."""
-    inputs, objective, placement = run.inputs, run.objective, run.placement
-    metric = objective.judged_by if inputs.start and inputs.settings.keep_best else None
+def _train(run: _Run, feeds: Sequence[Feed], tokenizer: Tokenizer, workdir: Workdir) -> export.Trained:
+    """Takes the steps that are left, and returns the weights to export."""
+    inputs, objective, placement, settings = run.inputs, run.objective, run.placement, run.inputs.settings
+    metric = objective.judged_by if inputs.start and settings.keep_best else None
     best = BestStep(metric, workdir) if metric else None
     shapes = objective.shapes()
     count = parameters.count(shapes, inputs.model)
     log.info(f"Model: {count:,} parameters, {placement.execution.dtype} products. Mesh: {placement.describe_mesh()}.")
+    eval_every, dtype = settings.run.eval_every, placement.execution.dtype
+    score_probes = probes.RunProbes(run.probes, tokenizer, run.recipe, eval_every, placement.mesh, dtype)
+
+    def evaluation(feed: Feed) -> loop.Evaluate:
+        held_out = placement.evaluation(feed)
+        return lambda params: held_out(params) | score_probes(feed.phase.model, params)
 
     def begin(feed: Feed, done: int) -> loop.Work:
-        work = placement.work(feed, workdir.path / "attention.json", done)
+        work = placement.work(feed, workdir.path / "attention.json", done, evaluation(feed))
         return dataclasses.replace(work, after_evaluation=best.record) if best else work
 
-    cooldown_starts = run.recipe.cooldown_starts()
+    averaged = settings.average.steps(settings.steps)
+    kept = run.recipe.cooldown_starts() | set(averaged[:-1])
     stages = []
     for feed in feeds:
         log.info(placement.describe_phase(feed))
         stages.append(loop.Stage(feed.phase.stop, functools.partial(begin, feed), cost=feed.phase.step_flops()))
+    first_masked = next(feed for feed in feeds if not feed.phase.is_detour)
     job = loop.Job(
         passes=objective.passes,
         mesh=placement.mesh,
@@ -193,12 +211,24 @@ def _train(run: _Run, feeds: Sequence[Feed], workdir: Workdir) -> tuple[int, par
         stages=stages,
         learning_rate=run.recipe.learning_rate,
         constants=objective.constants,
-        evaluate_at_start=inputs.start is not None,
-        milestones=lambda step: cooldown_starts | best.until(step) if best else cooldown_starts,
+        evaluate_start=evaluation(first_masked) if inputs.start else None,
+        early_evaluation=_early_step(settings),
+        milestones=lambda step: kept | best.until(step) if best else kept,
         key_to_go_back="--config.resume_from",
     )
-    params = sharding.fetch(loop.run(job, workdir, inputs.settings.run))
-    return best.to_export(job.last_step) if best else job.last_step, params
+    params = sharding.fetch(loop.run(job, workdir, settings.run))
+    if best and (step := best.to_export(job.last_step)) != job.last_step:
+        return export.Trained(step, None)
+    last = export.Trained(job.last_step, params)
+    if len(averaged) == 1:
+        return last
+    return averaging.mean_if_better(last, averaged, objective, placement.evaluation(feeds[-1]), placement.mesh, workdir)
+
+
+def _early_step(settings: Settings) -> int:
+    """Returns a step soon after the start to evaluate at, so that a run that learns nothing shows it, or 0."""
+    first_usual = min(settings.run.eval_every, settings.steps)
+    return first_usual // 10 if first_usual >= _WORTH_AN_EARLY_SCORE else 0
 
 
 def _initial_params(inputs: Inputs, objective: Objective) -> parameters.Params:

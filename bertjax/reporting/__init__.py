@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 
 from bertjax.errors import UserError
+from bertjax.inference.model import load
 from bertjax.interop import loader
-from bertjax.reporting import fine_tuned, markup, pretrained, runs
+from bertjax.reporting import fine_tuned, markup, pretrained, runs, verdict
 from bertjax.reporting.markup import Html, tag
 from bertjax.reporting.runs import Run
 from bertjax.system import files
@@ -33,16 +34,23 @@ _HEAD = (
 )
 
 
-def write(workdirs: Sequence[str], output: str, data_path: str | None = None) -> None:
+def write(workdirs: Sequence[str], output: str, data_path: str | None = None, baseline: str | None = None) -> None:
     """Writes the report of some runs as one page.
 
-    `data_path` is where the fine-tuned runs' data now is, if it has moved.
+    `data_path` is where the fine-tuned runs' data now is, if it has moved. `baseline` is a model to compare
+    pre-training runs with.
     """
     _refuse_other_file(files.path(output))
     found = runs.read(workdirs)
-    body = [tag("h1", "bertjax report"), _overview(found)]
     pretraining = [run for run in found if not run.is_fine_tuning]
     fine_tuning = [run for run in found if run.is_fine_tuning]
+    if baseline and not pretraining:
+        raise UserError("--baseline is for a pre-training run, and these are all fine-tuned. Leave it out.")
+    other = verdict.NamedModel(baseline, load(baseline)) if baseline else None
+    body = [tag("h1", "bertjax report")]
+    for run in pretraining:
+        body += verdict.section(run, other)
+    body.append(_overview(found))
     for group in (pretraining, fine_tuning):  # Their losses and steps are on different scales.
         if any(run.logged for run in group):
             body += [markup.note(_LEGEND), tag("div", runs.draw_curves(group))]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bertjax.errors import UserError
-from bertjax.inference.model import Model, load
+from bertjax.inference.model import Model
 from bertjax.reporting import markup
 from bertjax.reporting.markup import Html, tag
 from bertjax.reporting.runs import Run
@@ -38,7 +38,7 @@ def section(run: Run) -> Iterator[Html]:
     if not corpus["held_out_samples"]:
         return
     try:
-        model = load(str(run.path))
+        model = run.model
     except UserError as error:
         yield markup.note(f"No guesses or attention maps: {error}")
         return

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bertjax.errors import UserError
+from bertjax.inference.model import Model, load
 from bertjax.interop import huggingface
+from bertjax.pretraining import probes
 from bertjax.reporting import markup
 from bertjax.reporting.markup import Html
 from bertjax.system import files
@@ -31,6 +33,7 @@ _OF_THE_LOOP = {
     "input_wait": "Share of time spent waiting for input",
 }
 _SPELLINGS = {"masked_lm": "masked-LM", "next_sentence": "next-sentence", "mrr": "MRR", "ndcg": "nDCG", "f1": "F1"}
+_SPELLINGS["bits_per_byte"] = "bits a byte"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,11 @@ class Run:
     def sweep(self) -> dict[str, Any]:
         """Returns the sweep's summary, which is empty until it has ended."""
         return self.optional("sweep.json")
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """The finished model, or else the latest weights."""
+        return load(str(self.path))
 
     @property
     def best_trial(self) -> "Run | None":
@@ -101,7 +109,7 @@ def draw_curves(runs: Sequence[Run], with_loop: bool = True) -> Html:
 
     `with_loop` adds the learning rate, the speed and the like.
     """
-    logged = dict.fromkeys(key for run in runs for line in run.logged for key in line)
+    logged = dict.fromkeys(key for run in runs for line in _without_probes(run) for key in line)
     scores = [key for key in logged if key not in (*PLACE_KEYS, *_OF_THE_LOOP)]
     scores.sort(key=lambda key: (key != "loss", not key.endswith("loss")))  # The total, its terms, and then the rest.
     titles = {key: metric_title(key) for key in scores}
@@ -138,9 +146,14 @@ def _config(path: files.Path) -> dict[str, Any]:
     return config if isinstance(config, dict) and "fingerprints" in config else {}
 
 
+def _without_probes(run: Run) -> list[Line]:
+    """Returns a run's lines but for those of its probes, which its verdict draws."""
+    return [line for line in run.logged if not line["split"].startswith(probes.PREFIX)]
+
+
 def _lines(run: Run, key: str) -> Iterator[markup.Curve]:
     """One for each split that has this metric. Where there are several, the held-out one stands out."""
-    entries = [entry for entry in run.logged if isinstance(entry.get(key), int | float)]
+    entries = [entry for entry in _without_probes(run) if isinstance(entry.get(key), int | float)]
     splits = dict.fromkeys(entry["split"] for entry in entries)
     for split in splits:
         points = [(entry["step"], entry[key]) for entry in entries if entry["split"] == split]

@@ -91,6 +91,57 @@ class Means(Outcomes):
         return {name: float(each[chosen].mean()) for name, each in self._values.items()}
 
 
+class Ratios(Outcomes):
+    """Each score is a sum over the cases, divided by the sum of their counts, such as of predictions or of bytes."""
+
+    def __init__(self, sums: Mapping[str, np.ndarray], counts: np.ndarray):
+        self._sums, self._counts = sums, counts
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def scores_of(self, chosen: np.ndarray) -> Scores:
+        count = self._counts[chosen].sum()
+        return {name: float(sums[chosen].sum() / count) for name, sums in self._sums.items()}
+
+
+class Compared(Outcomes):
+    """A model's outcomes beside a baseline's on the same cases.
+
+    Both are resampled together, so a change has a far narrower interval than either score.
+    """
+
+    def __init__(self, own: Outcomes, baseline: Outcomes):
+        self._own, self._baseline = own, baseline
+
+    def __len__(self) -> int:
+        return len(self._own)
+
+    def scores_of(self, chosen: np.ndarray) -> Scores:
+        own, baseline = self._own.scores_of(chosen), self._baseline.scores_of(chosen)
+        changes = {f"{name}_change": own[name] - baseline[name] for name in own}
+        return own | {f"baseline_{name}": score for name, score in baseline.items()} | changes
+
+    def by_class(self) -> dict[str, ClassScore]:
+        return self._own.by_class()
+
+    def confusion(self) -> Confusion | None:
+        return self._own.confusion()
+
+
+class Subset(Outcomes):
+    """Some of the cases of other outcomes."""
+
+    def __init__(self, whole: Outcomes, indices: Sequence[int]):
+        self._whole, self._indices = whole, np.array(indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def scores_of(self, chosen: np.ndarray) -> Scores:
+        return self._whole.scores_of(self._indices[chosen])
+
+
 class Classes(Outcomes):
     """One class for each case."""
 

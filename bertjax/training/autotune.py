@@ -8,7 +8,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -164,6 +164,22 @@ class AttentionTrial:
         layer = functools.partial(_forward_and_backward, self._hidden, self._projections)
         untimed = [layer(pattern, implementation, self._config) for pattern in self._untimed_layers]
         return jax.tree.leaves([self.run(implementation), untimed])
+
+
+def synthetic_batch(shapes: Mapping[str, tuple[int, type]], count: int, vocab_size: int) -> dict[str, np.ndarray]:
+    """`count` full rows of one example each. `shapes` gives each array's width and type, as `RowRecipe.shapes` does."""
+    generator = np.random.default_rng(0)
+
+    def values(name: str, width: int) -> np.ndarray:
+        if name in ("input_ids", "masked_ids"):
+            return generator.integers(vocab_size, size=(count, width))
+        if name in ("position_ids", "masked_positions"):
+            return np.tile(np.arange(width), (count, 1))
+        if name == "example_ids" or name.endswith("_weights"):
+            return np.ones((count, width))
+        return np.zeros((count, width))
+
+    return {name: values(name, width).astype(dtype) for name, (width, dtype) in shapes.items()}
 
 
 def recall(record: "files.Path", setting: str, names: Sequence[str]) -> str | None:

@@ -33,6 +33,8 @@ STEPS_AHEAD = 2
 _PROFILE_AFTER = 5  # Steps, so that the profile holds no compilation.
 _GAIN_WORTH_TELLING = 1.5  # Casts take back some of what the products gain.
 
+Evaluate = Callable[[Params], dict[str, dict[str, float]]]  # Gives metrics by split. It runs on every host.
+
 log = logging.getLogger(__name__)
 
 
@@ -42,7 +44,7 @@ class Work:
 
     step: Step
     batches: Iterable[Batch]  # On the devices, one for each remaining step. A thread reads ahead.
-    evaluate: Callable[[Params], dict[str, dict[str, float]]]  # Metrics by split. It runs on every host.
+    evaluate: Evaluate
     # Called on every host after each evaluation, before that step is saved: (steps done, parameters, metrics by split).
     after_evaluation: Callable[[int, Params, dict[str, dict[str, float]]], None] | None = None
 
@@ -66,7 +68,8 @@ class Job:
     learning_rate: Callable[[int], float]  # Of the step with this index, from 0.
     frozen: tuple[str, ...] = ()  # Top-level parts of the parameters that do not train.
     constants: Params = dataclasses.field(default_factory=dict)  # NumPy; see `State.constants`.
-    evaluate_at_start: bool = False
+    evaluate_start: Evaluate | None = None  # For the weights before the first step.
+    early_evaluation: int = 0  # A step to evaluate at, besides the usual ones.
     # From the number of steps done to the steps that are saved and kept, whatever the run's settings say.
     milestones: Callable[[int], Collection[int]] = lambda step: ()
     stops_blow_ups: bool = True  # False for a loss that has no natural scale, such as a regression's.
@@ -169,8 +172,8 @@ class _Loop:
     def run_stage(self, index: int) -> None:
         stage = self.job.stages[index]
         work = stage.begin(self.step)
-        if self.step == 0 and self.job.evaluate_at_start:
-            self._evaluate(work, index + 1)
+        if self.step == 0 and self.job.evaluate_start:
+            self._evaluate(dataclasses.replace(work, evaluate=self.job.evaluate_start), index + 1)
         running = _Running(
             index=index,
             start=self.job.stages[index - 1].stop if index else 0,
@@ -208,7 +211,8 @@ class _Loop:
         if hosts.count() == 1:  # There is nobody to agree with.
             request = self.interruptions.request()
         stage_is_over = self.step == running.stop
-        evaluation_is_due = stage_is_over or _is_multiple(self.step, self.settings.eval_every)
+        is_early = self.step == self.job.early_evaluation
+        evaluation_is_due = stage_is_over or is_early or _is_multiple(self.step, self.settings.eval_every)
         save_is_due = stage_is_over or _is_multiple(self.step, self.settings.checkpoint_every)
         is_first_step = self.step == running.resumed_at + 1
         if not (evaluation_is_due or save_is_due or request or is_first_step or self._is_at_milestone()):

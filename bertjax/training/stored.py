@@ -20,7 +20,7 @@ SHIPPED_CONFIG = "shipped_config"
 FREE_KEYS = frozenset(
     "mesh.data mesh.fsdp mesh.model accumulation remat attention precision data.store data.parallel log_every "
     "eval_every checkpoint_every checkpoint_minutes keep_checkpoints keep_every hang_minutes profile_steps "
-    "trackers layers max_skipped_steps".split()
+    "trackers layers max_skipped_steps probes".split()
 )
 # Keys that the first release did not store, each with the value that says what it did. A new key needs a line here.
 # A new field of `ModelConfig` does not, since its default is what earlier releases did.
@@ -29,6 +29,9 @@ BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     "objective": "masked_lm",
     "data.tokenizer": "wordpiece",
     "masking.ngram": 1,
+    "masking.final_rate": 0.0,
+    "average.checkpoints": 1,
+    "average.span": 0.05,
     "resume_from": "",
     "wire_heads": False,
     "z_loss": 0.0,

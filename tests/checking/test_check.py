@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bertjax import check, checking
-from bertjax.checking import devices, input_speed, results, steps, storage
+from bertjax.checking import against_cpu, devices, input_speed, results, storage
 from bertjax.errors import EXIT_RETRY, Outage
 from bertjax.model import attention
 from bertjax.model.config import Execution, ModelConfig
@@ -133,7 +133,7 @@ def test_a_wrong_sum_fails(run_check, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("loses_a_device, status", [(False, "pass"), (True, "fail")])
 def test_steps_may_differ_from_the_cpus_by_rounding_alone(run_check, monkeypatch, loses_a_device, status):
-    train = steps._train
+    train = against_cpu._train
 
     def as_on_a_tpu(rows, mesh, execution):
         if mesh.size == 1:
@@ -143,7 +143,7 @@ def test_steps_may_differ_from_the_cpus_by_rounding_alone(run_check, monkeypatch
             weights[: len(weights) // mesh.size] = 0
         return train(rows | {"masked_weights": weights}, mesh, Execution.on("tpu"))
 
-    monkeypatch.setattr(steps, "_train", as_on_a_tpu)
+    monkeypatch.setattr(against_cpu, "_train", as_on_a_tpu)
     _, found = run_check(["against_cpu"])
     assert found["against_cpu"]["status"] == status
 

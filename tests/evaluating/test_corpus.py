@@ -11,6 +11,7 @@ from support import TOKENIZER, WORDS
 import bertjax
 from bertjax.evaluating import masks
 from bertjax.interop import huggingface
+from bertjax.text.examples import lay_out
 from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 DOCUMENTS = ["the cat sat on the mat .", "hello , cat . the mat sat on Émile .", "on the cat"]
@@ -23,14 +24,14 @@ def corpus(tmp_path):
 
 
 def blanked(model, length=80):
-    examples = masks.examples([[text] for text in DOCUMENTS], model.tokenizer, length)
+    examples = masks.examples(DOCUMENTS, model.tokenizer, length)
     return [masks.masked(example, model.tokenizer) for example in examples]
 
 
 @given(st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=60), min_size=1, max_size=3), st.integers(3, 50))
 def test_every_piece_is_in_an_example_and_only_the_targets_are_hidden(documents, length):
     restored = []
-    for example in masks.examples(documents, TOKENIZER, length):
+    for example in masks.examples(map(" ".join, documents), TOKENIZER, length):
         text = masks.masked(example, TOKENIZER)
         ids = np.array(text.example.input_ids)
         assert len(ids) <= length and abs(len(text.targets) - masks.RATE * (len(ids) - 2)) < 1
@@ -42,7 +43,7 @@ def test_every_piece_is_in_an_example_and_only_the_targets_are_hidden(documents,
 
 def test_the_masks_never_change():
     """Scores that users have written down must stay comparable."""
-    (example,) = masks.examples([WORDS], TOKENIZER, 128)
+    (example,) = masks.examples([" ".join(WORDS)], TOKENIZER, 128)
     assert masks.masked(example, TOKENIZER).positions.tolist() == [5, 6, 16, 28, 29, 38]
 
 
@@ -76,7 +77,43 @@ def test_two_models_with_one_tokenizer_get_the_same_masks_and_a_paired_interval(
 
     lowercasing = WordPiece(later.tokenizer.pieces, Normalizer())
     huggingface.save(dataclasses.replace(later, tokenizer=lowercasing), tmp_path / "other")
-    assert "different tokenizers" in evaluate(folder, *corpus, "--baseline", tmp_path / "other")[1]
+    other, _ = evaluate(tmp_path / "other", *corpus)
+    across, log = evaluate(folder, *corpus, "--baseline", tmp_path / "other")
+    assert "another tokenizer" in log and "baseline_masked_lm_loss" not in across
+    assert across["bits_per_byte"] == before["bits_per_byte"] != other["bits_per_byte"]
+    assert across["baseline_bits_per_byte"] == other["bits_per_byte"] and "bits_per_byte_change" in across["intervals"]
+
+
+def test_the_loss_by_position_finds_where_a_model_stops_reading(make, evaluate, tmp_path):
+    """The model copies nothing, and knows the one word of the text. Its positions from 128 on point at another."""
+    bundle = make(max_position_embeddings=512)
+    embeddings, layers = bundle.params["encoder"]["embeddings"], bundle.params["encoder"]["layers"]
+    for name in ("attention_output", "output"):
+        layers[name]["kernel"][:] = 0
+    embeddings["position"][:] = embeddings["position"][0]
+    (tmp_path / "text.txt").write_text("cat " * 3000)
+    flags = ["--data", tmp_path / "text.txt", "--resamples=0"]
+    huggingface.save(bundle, tmp_path / "level")
+    level, log = evaluate(tmp_path / "level", *flags)
+    assert [each["positions"] for each in level["loss_by_position"]] == [[0, 64], [64, 128], [128, 256], [256, 512]]
+    assert all(each["loss"] == pytest.approx(each["in_short_examples"], abs=1e-4) for each in level["loss_by_position"])
+    assert sum(each["predictions"] for each in level["loss_by_position"]) == level["predictions"]
+    assert level["readable_length"] == 506 and "Keep its inputs" not in log
+
+    rows = np.random.default_rng(0).normal(0, 3, (4, 16)).astype(np.float32)
+    cat = bundle.tokenizer.pieces.index("cat")
+    example = lay_out(bundle.tokenizer.template, [bundle.tokenizer.mask_id])
+
+    def loss_with(row):
+        embeddings["position"][:] = row
+        return bertjax.Model(bundle).network.masked_lm([example], [np.array([1])], 1, np.array([cat])).losses[0]
+
+    best, *_, worst = sorted(rows, key=loss_with)
+    embeddings["position"][:256], embeddings["position"][256:] = best, worst
+    huggingface.save(bundle, tmp_path / "short")
+    short, log = evaluate(tmp_path / "short", *flags)
+    assert short["readable_length"] == 256 and "Keep its inputs within 256" in log
+    assert "--positions=600" in evaluate(tmp_path / "short", *flags, "--positions=600")[1]
 
 
 def test_a_large_corpus_is_sampled_from_end_to_end_and_says_so(folder, evaluate, tmp_path):

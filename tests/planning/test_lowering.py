@@ -21,12 +21,12 @@ def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lowered")
     environment = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={DEVICES}"}
     subprocess.run([sys.executable, __file__, folder], env=environment, check=True)
-    return {int(file.stem): file.read_text() for file in folder.iterdir()}
+    return {file.stem: file.read_text() for file in folder.iterdir()}
 
 
-@pytest.mark.parametrize("length", [128, 512])
-def test_the_large_step_lowers_for_a_tpu_with_its_kernel_and_its_shardings(programs, length):
-    program = programs[length]
+@pytest.mark.parametrize(("name", "length"), [("128", 128), ("512", 512), ("causal", 128), ("falling", 512)])
+def test_the_large_step_lowers_for_a_tpu_with_its_kernel_and_its_shardings(programs, name, length):
+    program = programs[name]
     assert f"mhlo.num_partitions = {DEVICES}" in program
 
     kernel_calls = [line for line in program.splitlines() if "custom_call @tpu_custom_call" in line]
@@ -58,12 +58,14 @@ def lower_large(folder):
     tpu = machines.describe_slice("v4-128")
     mesh = sharding.make_mesh(sharding.mesh_shape(settings.run.mesh, tpu.device_count, model))
     execution = dataclasses.replace(settings.run.execution("tpu"), attention="tpu")
-    for phase in recipe.build(settings, model).phases:
+    detour = settings.with_keys({"phases.0.causal": True, "masking.rate": 0.3, "masking.final_rate": 0.15})
+    phases = [*recipe.build(settings, model).phases, *recipe.build(detour, model).phases]
+    for name, phase in zip(("128", "512", "causal", "falling"), phases, strict=True):
         accumulation = phase.accumulation(settings.run.accumulation, execution, mesh.shape, tpu.device.memory)
         step, arguments = compiling.step_and_shapes(phase, settings.run.optimizer, execution, mesh, accumulation)
         with jax.set_mesh(mesh):
             exported = jax.export.export(step, platforms=["tpu"])(*arguments)
-        (folder / f"{phase.rows.length}.mlir").write_text(exported.mlir_module())
+        (folder / f"{name}.mlir").write_text(exported.mlir_module())
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ Rows = dict[str, np.ndarray]
 # are counted without knowing the template, so any shorter example that another template allows goes by the rate alone.
 _ALWAYS_MASKED_SIZE = 3
 _LONGEST_NGRAM = 10
+RATES = "mask_rates"  # Rows with this array [rows, 1], from `Masking.rates_at`, are each masked at their own rate.
+_RATE_UNITS = 1 << 15  # Times the longest row, it fits in 31 bits.
 _CHOOSING, _CORRUPTING = 0, 1  # The two uses of a row's key.
 _FIRST_SPARE_DRAWS = 4  # An example's, for repeats. They double in each round, so that a rare word that fits is found.
 
@@ -35,16 +37,24 @@ class Masking:
     keep: float = 0.1
     whole_word: bool = False
     ngram: int = 1  # The longest span that is chosen as one: of words with `whole_word`, and otherwise of pieces.
+    final_rate: float = 0.0  # Above 0, the rate falls by `fall` at each step of the phase, as far as this.
+    fall: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 < self.rate < 1:
             raise UserError(f"masking.rate={self.rate} must be between 0 and 1.")
+        if not 0 <= self.final_rate <= self.rate:
+            raise UserError(f"masking.final_rate={self.final_rate} must be from 0 to masking.rate={self.rate}.")
         if not 1 <= self.ngram <= _LONGEST_NGRAM:
             raise UserError(f"masking.ngram={self.ngram} must be from 1 to {_LONGEST_NGRAM}.")
         if not math.isclose(self.mask + self.random + self.keep, 1):
             raise UserError(
                 f"masking.mask={self.mask}, masking.random={self.random} and masking.keep={self.keep} must add up to 1."
             )
+
+    def rates_at(self, steps: np.ndarray) -> np.ndarray:
+        """Returns the falling rate at each of a phase's steps, as int32 in units of 1 / `_RATE_UNITS`."""
+        return (np.maximum(self.rate - self.fall * steps, self.final_rate) * _RATE_UNITS).astype(np.int32)
 
     def slots(self, length: int, per_row: int) -> int:
         """The predictions that a row has room for. No example is ever capped: 20 at length 128, 80 at 512 packed."""
@@ -182,7 +192,13 @@ def _choose_places(
     example = arrays.reshape(first_of_row + arrays.where(example_ids > 0, example_ids - 1, per_row), (-1,))
     example_starts = arrays.count_below(example, numbers)
     example_stops = arrays.count_below(example, numbers + 1)
-    wanted = arrays.take(_wanted_by_size(masking.rate, length), example_stops - example_starts)
+    example_sizes = example_stops - example_starts
+    if RATES in rows:
+        rates = arrays.take(rows[RATES][:, 0], numbers // numbers_per_row)
+        wanted = (example_sizes * rates + _RATE_UNITS // 2) // _RATE_UNITS
+        wanted = arrays.where((wanted < 1) & (example_sizes >= _ALWAYS_MASKED_SIZE), 1, wanted)
+    else:
+        wanted = arrays.take(_wanted_by_size(masking.rate, length), example_sizes)
     example_keys = arrays.derive(arrays.take(keys, numbers // numbers_per_row), numbers % numbers_per_row)
 
     is_text = arrays.reshape(example_ids > 0, (-1,))

@@ -166,6 +166,8 @@ class Pipeline:
         shapes = packing.shapes(recipe.length, recipe.per_row) | {_MASK_KEYS: (1, np.int64)}
         if not recipe.masking:
             shapes = recipe.shapes()
+        elif recipe.masking.fall:
+            shapes[masking.RATES] = (1, np.int32)
         try:
             finish = self._masker(in_graph=parallel)
             for lot in prefetched(build, len(lot_starts), shapes, threads if parallel else 0, threads, finish):
@@ -243,6 +245,8 @@ class Pipeline:
             return {name: built[name] for name in recipe.shapes()}
         row_numbers = np.array(lot.steps)[:, None] * self._batch_size + rows  # Counted through all the batches.
         keys = order.random_bits(row_numbers.reshape(-1, 1), (*self._seed, "masks"))
+        if recipe.masking.fall:
+            built[masking.RATES] = recipe.masking.rates_at(np.repeat(lot.steps, len(rows)))[:, None]
         return built | {_MASK_KEYS: keys.view(np.int64)}
 
     def _masker(self, in_graph: bool) -> Callable[[dict[str, Any]], dict[str, Any]] | None:

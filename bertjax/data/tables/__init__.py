@@ -63,6 +63,15 @@ def rows(source: TableSource, data: ReadOptions, wanted: WantedColumns, quiet: b
     return delimited.read(source, data, wanted, quiet)
 
 
+def has_column(source: TableSource, data: ReadOptions, columns: str) -> bool:
+    """Whether a table's first row has one of these columns. If it cannot be read, its own reader will say why."""
+    try:
+        first = next(rows(source, data, WantedColumns((columns,), listed=data.columns), quiet=True), None)
+        return first is not None and first.has(columns)
+    except UserError:
+        return False
+
+
 def row_of(where: str, record: Any) -> Row:
     """One JSON object as a row."""
     return next(json_lines.rows([(where, record)]))
