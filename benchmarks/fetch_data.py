@@ -12,6 +12,7 @@ import http.client
 import io
 import json
 import pathlib
+import re
 import sys
 import tempfile
 import urllib.request
@@ -91,7 +92,15 @@ def codah(get: Get) -> Files:
     return {name: get(f"{home}/{name}") for name in ("train.tsv", "dev.tsv")}
 
 
-SETS = {fetch.__name__: fetch for fetch in (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah)}
+def blimp(get: Get) -> Files:
+    """The first 30 minimal pairs of each of BLiMP's 67 paradigms, by Warstadt and colleagues (CC BY 4.0)."""
+    with zipfile.ZipFile(io.BytesIO(get("codeload.github.com/alexwarstadt/blimp/zip/refs/heads/master"))) as archive:
+        names = sorted(name for name in archive.namelist() if re.fullmatch(r"[^/]+/data/[^/]+\.jsonl", name))
+        lines = [line + b"\n" for name in names for line in archive.read(name).splitlines()[:30]]
+    return {"blimp.jsonl.gz": gzip.compress(b"".join(lines))}
+
+
+SETS = {fetch.__name__: fetch for fetch in (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah, blimp)}
 
 
 def save(files: Files, folder: pathlib.Path) -> None:

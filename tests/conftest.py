@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 from pathlib import Path
 
 # Before JAX or TensorFlow loads, and inherited by every command that a test starts.
@@ -40,6 +41,13 @@ def fresh_log():
     log = logging.getLogger("bertjax")
     log.handlers, log.propagate = [], True
     log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def gradients_in_pytorch():
+    """Turns them on again, since the examples on a model's card turn them off for the whole process."""
+    if torch := sys.modules.get("torch"):
+        torch.set_grad_enabled(True)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """benchmarks/fetch_data.py, against a server on loopback that makes up each file."""
 
 import bz2
+import gzip
 import http.server
 import io
 import json
@@ -21,6 +22,11 @@ def content_of(name):
         with zipfile.ZipFile(packed, "w") as archive:
             for member in (f"{task}/train.tsv", f"{task}/dev.tsv", "../outside"):
                 archive.writestr(member, member)
+        return packed.getvalue()
+    if name == "master":
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            for member in ("data/b.jsonl", "data/a.jsonl", "raw_results/data/c.jsonl"):
+                archive.writestr(f"blimp-master/{member}", "\n".join([member] * 40))
         return packed.getvalue()
     if name.endswith(".json"):
         return json.dumps(ARTICLES).encode()
@@ -61,6 +67,8 @@ def test_each_set_is_laid_out_as_the_benchmarks_read_it(server, tmp_path):
     assert (data / "glue/MRPC/dev.tsv").read_bytes() == header + second
     assert json.loads((data / "squad/train-v1.1.head.json").read_text())["data"] == ARTICLES["data"][:11]
     assert (data / "multilingual/hi.txt").read_text().startswith("0a\n0b\n\n1a\n")
+    pairs = gzip.decompress((data / "blimp/blimp.jsonl.gz").read_bytes())
+    assert pairs == b"data/a.jsonl\n" * 30 + b"data/b.jsonl\n" * 30
     assert not list(tmp_path.rglob("outside"))
 
 

@@ -169,7 +169,8 @@ def _by_position(
                 unreadable.append(start)
         start, stop = stop, 2 * stop
     if not unreadable:
-        return {"loss_by_position": ranges, "readable_length": max(text.example.length for text in long_texts)}
+        tried = max(text.example.length for text in long_texts)  # A small corpus may not fill a long example.
+        return {"loss_by_position": ranges, "readable_length": longest if tried > longest - length else tried}
     readable = max(unreadable[0], length)
     log.warning("This model guesses worse in examples of %d tokens. Keep its inputs within %d.", longest, readable)
     return {"loss_by_position": ranges, "readable_length": readable}

@@ -252,7 +252,9 @@ def _vocabulary_file(place: _Place, model: str) -> files.Path:
         return tf1.beside(place.tf1_prefix, tf1.VOCABULARY)
     if file := kinds.find(place.folder):
         return file
-    raise UserError(
+    # Without a connection, the cache may hold a model whose tokenizer another program never asked for.
+    refusal = hub.NotFetched if place.on_hub else UserError
+    raise refusal(
         f"{model} has no vocabulary ({' or '.join(kinds.vocabulary_names())}). "
         "For a model, copy in the tokenizer files it was trained with; otherwise learn one with `bertjax vocab`."
     )

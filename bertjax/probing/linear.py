@@ -30,7 +30,7 @@ from bertjax.tasks.task import Predictor, Setup, Task
 from bertjax.tasks.texts import TextSettings
 from bertjax.text.examples import Example
 
-PENALTY = 10.0  # On the squared weights, with standardised features. It is scikit-learn's 1 / C.
+PENALTY = 10.0  # On the squared weights, with standardised features. It is against the sum of the losses.
 MOST_TEXTS, MOST_WORDS = 10_000, 80_000  # That are trained on.
 _ITERATIONS = 200
 _FEWEST_CASES = 300
@@ -119,9 +119,10 @@ def fit(features: np.ndarray, targets: np.ndarray, outputs: int) -> Callable[[np
         seen = np.unique(targets)
         bias[~np.isin(np.arange(outputs), seen)] = -1e9
         if len(seen) > 1:
-            logistic = linear_model.LogisticRegression(C=1 / PENALTY, max_iter=_ITERATIONS, tol=1e-3)
+            logistic = linear_model.LogisticRegression(max_iter=_ITERATIONS, tol=1e-3)
             with warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning):
-                logistic.fit(scaler.transform(features), targets)
+                # Lighter examples make a heavier penalty, whose own keyword differs between releases.
+                logistic.fit(scaler.transform(features), targets, sample_weight=1 / PENALTY)
             fitted = seen[-len(logistic.coef_) :]  # Of two classes, only the second has weights.
             kernel[:, fitted], bias[fitted] = logistic.coef_.T, logistic.intercept_
     return lambda vectors: (vectors - scaler.mean_) / scaler.scale_ @ kernel + bias

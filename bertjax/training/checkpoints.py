@@ -12,7 +12,9 @@ import logging
 import re
 import shutil
 import tempfile
+import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -39,6 +41,9 @@ _NOT_DAMAGE = re.compile(f"{_DENIED.pattern}|UNAVAILABLE|RESOURCE_EXHAUSTED|DEAD
 Trees = dict[str, Any]  # What a checkpoint holds: "params" and "moments". One that was read has "skips" too.
 ShapesFor = Callable[[Any], Trees]  # From Orbax's metadata to the shapes to load.
 OnHosts = Callable[[Callable[[], str]], list[str]]  # Calls a function on every host that is reading.
+
+_ONE_AT_A_TIME = threading.Lock()
+_unfinished_saves: weakref.WeakSet[Any] = weakref.WeakSet()  # Orbax's responses.
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +128,7 @@ class Checkpoints:
         with self._surviving_failure(path), _context():
             response = ocp.save_checkpointables_async(str(path), trees, custom_metadata=metadata)
             self._saving = _Saving(step, path, response)
+            _unfinished_saves.add(response)
         return True
 
     def wait(self) -> None:
@@ -388,13 +394,20 @@ def _total(checksums: dict[str, jax.Array]) -> int:
     return sum(map(int, checksums.values())) % 2**32
 
 
-def _context(alone: bool = False) -> Any:
+@contextlib.contextmanager
+def _context(alone: bool = False) -> Iterator[None]:
+    """Surrounds a call to Orbax. It numbers its operations for the whole process, so two threads' runs take turns."""
     context = ocp.Context()
     context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
     if alone and hosts.count() > 1:
         context.multiprocessing.primary_host = hosts.index()
         context.multiprocessing.active_processes = {hosts.index()}
-    return context
+    with _ONE_AT_A_TIME:
+        for response in list(_unfinished_saves):
+            with contextlib.suppress(Exception):  # The run that began it reports its failure.
+                response.result()
+        with context:
+            yield
 
 
 def _in_order_of_trust(folder: files.Path) -> list[str]:

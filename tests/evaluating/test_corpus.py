@@ -98,7 +98,7 @@ def test_the_loss_by_position_finds_where_a_model_stops_reading(make, evaluate, 
     assert [each["positions"] for each in level["loss_by_position"]] == [[0, 64], [64, 128], [128, 256], [256, 512]]
     assert all(each["loss"] == pytest.approx(each["in_short_examples"], abs=1e-4) for each in level["loss_by_position"])
     assert sum(each["predictions"] for each in level["loss_by_position"]) == level["predictions"]
-    assert level["readable_length"] == 506 and "Keep its inputs" not in log
+    assert level["readable_length"] == 512 and "Keep its inputs" not in log
 
     rows = np.random.default_rng(0).normal(0, 3, (4, 16)).astype(np.float32)
     cat = bundle.tokenizer.pieces.index("cat")

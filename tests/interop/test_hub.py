@@ -170,3 +170,11 @@ def test_a_missing_local_path_is_not_sought_on_hugging_face(monkeypatch, tmp_pat
     (tmp_path / "models").mkdir()
     with pytest.raises(UserError, match=f"{name} does not exist.*{name}@main"):
         load(name)
+
+
+def test_a_cache_with_the_weights_alone_counts_as_not_fetched(repository, tmp_path):
+    """`plan` then goes on without the model."""
+    for name in ("vocab.txt", "tokenizer.json"):
+        (tmp_path / FIRST / name).unlink()
+    with pytest.raises(hub.NotFetched, match="has no vocabulary"):
+        load("owner/name")

@@ -248,7 +248,9 @@ def test_the_released_base_scores_well_on_our_held_out_pairs(shared, tmp_path):
     # All that a run would hold out: on 200 pairs, the accuracy's standard error is as large as its margin.
     base = loader.load("google-bert/bert-base-uncased")
     streams = support.open_streams(shared / "data/wikipedia", tmp_path, base.tokenizer)
-    rows = recipe.evaluation_rows(support.Parts(streams, 0.01), base.tokenizer, RowRecipe(128, Masking()), 128, 10**4)
+    rows = recipe.evaluation_rows(
+        support.Parts(streams, 0.01).held_out_text, base.tokenizer, RowRecipe(128, Masking()), 128, 10**4
+    )
     mesh = sharding.make_mesh({"data": 4, "fsdp": 1, "model": 1})
     params = parameters.resize_vocabulary(base.params, base.config.padded_vocab_size)
     scores = step.evaluate(masked_lm.make_loss(base.config, Execution(scan=True)), params, rows, mesh, 32)

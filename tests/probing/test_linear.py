@@ -42,7 +42,9 @@ def last_layers(folder, texts):
 def scikit_learn_accuracy(train, test):
     from sklearn import linear_model, pipeline, preprocessing
 
-    logistic = linear_model.LogisticRegression(C=1 / linear.PENALTY, max_iter=5000)
+    has_alpha = "alpha" in linear_model.LogisticRegression().get_params()
+    penalty = {"alpha": linear.PENALTY} if has_alpha else {"C": 1 / linear.PENALTY}
+    logistic = linear_model.LogisticRegression(**penalty, max_iter=5000)
     return pipeline.make_pipeline(preprocessing.StandardScaler(), logistic).fit(*train).score(*test)
 
 
