@@ -30,9 +30,8 @@ def open_probes(paths: Sequence[str]) -> dict[str, Probe]:
         try:
             probes[name] = _open(path)
         except UserError as error:
-            raise UserError(
-                f"The probe {path} cannot be read, and needs the usual names of columns and splits. {error}"
-            ) from error
+            aside = " No data.* key applies to a probe, so change the file instead." if "data." in str(error) else ""
+            raise UserError(f"The probe {path} cannot be read. {error}{aside}") from error
         log.info("The probe %s is %s.", name, probes[name].describe())
     return probes
 

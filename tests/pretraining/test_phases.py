@@ -168,6 +168,6 @@ def test_meshes_change_nothing(flags, unbroken, tmp_path, mesh):
 
 @pytest.mark.slow
 def test_a_continued_run_is_judged_by_its_masked_loss_from_before_the_left_to_right_phase(flags, unbroken, tmp_path):
-    assert support.run_train(*flags, f"--config.init={unbroken}", "--workdir", tmp_path) == 0
+    assert support.run_train(*flags, f"--config.init={unbroken}@12", "--workdir", tmp_path) == 0
     start_line, before = metrics(tmp_path, "eval")[0], metrics(unbroken, "eval")[-1]
     assert start_line["step"] == 0 and start_line["masked_lm_loss"] == pytest.approx(before["masked_lm_loss"], abs=1e-5)

@@ -1,11 +1,12 @@
 """`micro.py` with every kind of phase: left to right, a mix of its own, a falling masking rate, and a mean."""
 
-from bertjax.config import phase
-from support.micro import get_config as micro
+import pathlib
+
+from bertjax.config import load, phase
 
 
 def get_config():
-    config = micro()
+    config = load(str(pathlib.Path(__file__).with_name("micro.py")))
     config.phases = (phase(16, share=1, causal=True, weights=(1, 0)), phase(16, share=2, weights=(1, 3)))
     config.masking.update(rate=0.5, final_rate=0.15)
     config.average.update(checkpoints=3, span=0.34)
