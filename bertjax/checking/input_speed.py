@@ -37,14 +37,16 @@ def check_input(context: CheckContext) -> CheckResult:
         settings.data,
         corpus=str(sample),
         reading=sources.Reading("sentences"),
-        weights=(),
         store=str(folder / "store"),
     )
     inputs = dataclasses.replace(own.inputs, settings=dataclasses.replace(settings, data=data))
+    unweighted = [dataclasses.replace(phase, weights=()) for phase in own.recipe.phases]  # The sample is one source.
     with _without_progress_lines():
         fingerprints = store.fingerprints(inputs.store, inputs.sources)
         tokenizer = inputs.tokenizer or preparation.learned_tokenizer(inputs, fingerprints)
-        prepared = batches.open_pipelines(inputs, fingerprints, tokenizer, own.recipe)
+        prepared = batches.open_pipelines(
+            inputs, fingerprints, tokenizer, dataclasses.replace(own.recipe, phases=unweighted)
+        )
 
     parts = [CheckResult(PASS, f"Measured on a sample of {characters:,} characters, with the devices idle.")]
     try:

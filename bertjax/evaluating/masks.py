@@ -43,7 +43,8 @@ def joined(texts: Sequence[Blanked], template: Template, length: int) -> Iterato
     """Yields the same texts with the same targets, end to end in examples of up to `length` tokens."""
     room = template.room(length, is_pair=False)
     ids: list[int] = []
-    positions, targets = [], []
+    positions: list[np.ndarray] = []
+    targets: list[np.ndarray] = []
     for text in texts:
         pieces = text.example.input_ids[text.example.first]
         if len(ids) + len(pieces) > room:

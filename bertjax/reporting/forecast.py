@@ -1,8 +1,9 @@
 """What a run with twice the steps would probably reach, from its held-out losses so far.
 
-A loss falls for two reasons (Tissue et al., 2024): with the sum of the learning rates so far, and as the rate itself
-falls, which takes noise out of the weights. A run twice as long has twice that sum and ends at the same rate. So the
-two are fitted apart, and only the first is carried on.
+It is a range. At the hopeful end, the loss falls again by as much as in the run's second half, which holds while a
+model is young. The cautious end follows Tissue et al. (2024): a loss falls with the sum of the rates so far, and
+also as the rate itself falls. A run twice as long has twice that sum and ends at the same rate. So the two are fitted
+apart, and only the first is carried on.
 """
 
 from collections.abc import Sequence
@@ -16,8 +17,8 @@ _FEWEST_SCORES = 4
 _START = 0.25  # Scores from before this share of the steps follow another law.
 
 
-def at_twice_the_steps(lines: Sequence[dict[str, Any]], metric: str) -> float | None:
-    """Returns an estimate of the last held-out `metric` of such a run, or None if there are too few scores.
+def at_twice_the_steps(lines: Sequence[dict[str, Any]], metric: str) -> tuple[float, float] | None:
+    """Returns a range for the last held-out `metric` of such a run, or None if there are too few scores.
 
     `lines` are those of metrics.jsonl.
     """
@@ -45,4 +46,7 @@ def at_twice_the_steps(lines: Sequence[dict[str, Any]], metric: str) -> float | 
         return None
     least = [0, 0, *[-np.inf] * len(phases)]
     fitted = scipy.optimize.lsq_linear(terms, [line[metric] for line in later], bounds=(least, np.inf)).x
-    return float(last[metric] - min(fitted[0], last[metric]) * (1 - 2**-_POWER))
+    cautious_gain = min(fitted[0], last[metric]) * (1 - 2**-_POWER)
+    hopeful_gain = np.interp(last["step"] / 2, steps, [line[metric] for line in later]) - last[metric]
+    low, high = sorted(max(float(last[metric] - gain), 0.0) for gain in (hopeful_gain, cautious_gain))
+    return low, high

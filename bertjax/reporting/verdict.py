@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bertjax import probing
 from bertjax.errors import UserError
 from bertjax.inference.model import Model
+from bertjax.objectives.replaced_tokens import ReplacedTokens
 from bertjax.pretraining import batches, probes
 from bertjax.probing import bits
 from bertjax.probing.probe import Probe
@@ -18,7 +19,8 @@ from bertjax.tasks.outcomes import Compared, Interval, bootstrap_intervals
 
 _LEVEL = 0.003  # A change in the loss below this share of it is none.
 _LATELY = 0.25  # Of the steps.
-_BARELY = 0.97  # A loss above this share of the unigram loss shows no use of context.
+# A loss above this share of the unigram loss shows no use of context, since a tenth of the targets are left to copy.
+_BARELY = 0.9
 _GREY = "#777777"
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,9 @@ def section(run: Run, baseline: NamedModel | None) -> Iterator[Html]:
     compared = _compare(run, baseline, probed) if baseline else {}
 
     yield tag("h2", f"Is {run.name} any good?")
-    if scored:
+    if run.config.get("objective") == ReplacedTokens.name:
+        yield tag("p", tag("b", "Its loss cannot tell, since its task gets harder as its generator learns."))
+    elif scored:
         yield tag("p", tag("b", _standing(scored, metric, unigram)), " ", _trend(run, scored, metric))
     else:
         yield tag("p", tag("b", "It has no held-out score to judge it by."))
@@ -79,7 +83,7 @@ def section(run: Run, baseline: NamedModel | None) -> Iterator[Html]:
 
 def _has_words_to_guess(run: Run, line: Line) -> bool:
     """Whether the masked-LM loss is the model's own, and not a generator's."""
-    return "masked_lm_loss" in line and run.config.get("objective") != "replaced_tokens"
+    return "masked_lm_loss" in line and run.config.get("objective") != ReplacedTokens.name
 
 
 def _standing(scored: Sequence[Line], metric: str, unigram: float | None) -> str:
@@ -112,7 +116,8 @@ def _trend(run: Run, scored: Sequence[Line], metric: str) -> str:
     estimate = forecast.at_twice_the_steps(run.logged, metric)
     if estimate is None:
         return f"{trend} There are too few held-out scores to estimate what more tokens would give."
-    return f"{trend} Twice the tokens would probably give {estimate:.2f}. That is an estimate, from the curve so far."
+    low, high = estimate
+    return f"{trend} Twice the tokens would probably give {low:.2f} to {high:.2f}. That is an estimate from the curve."
 
 
 def _probe_lines(run: Run) -> dict[str, list[Line]]:

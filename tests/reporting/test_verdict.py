@@ -23,19 +23,24 @@ def gaining(total, rate):
     return 3 + 9 * total**-0.3 + 0.4 * rate
 
 
-def test_the_forecast_carries_on_what_steps_gain_and_not_what_the_cooldown_did():
+def test_the_forecast_runs_from_the_same_gain_again_to_what_steps_gain_without_the_cooldown():
     short, long = run_of(500, gaining), run_of(1000, gaining)
-    assert forecast.at_twice_the_steps(short, "loss") == pytest.approx(long[-1]["loss"], abs=0.02)
+    low, high = forecast.at_twice_the_steps(short, "loss")
+    assert low == pytest.approx(2 * short[-1]["loss"] - gaining(250, 1))
+    assert high == pytest.approx(long[-1]["loss"], abs=0.02)
     only_noise = run_of(500, lambda total, rate: 3 + rate)
-    assert forecast.at_twice_the_steps(only_noise, "loss") == pytest.approx(only_noise[-1]["loss"], abs=1e-6)
+    assert forecast.at_twice_the_steps(only_noise, "loss")[1] == pytest.approx(only_noise[-1]["loss"], abs=1e-6)
     assert forecast.at_twice_the_steps(run_of(500, gaining, eval_every=250), "loss") is None
 
 
 @pytest.mark.parametrize(
     ("lines", "phrases"),
     [
-        (run_of(500, gaining), ["learned to use context", "still gains", "would probably give 4.2", "an estimate"]),
-        (run_of(500, lambda total, rate: 6.95), ["little more than how common", "stopped gaining"]),
+        (
+            run_of(500, gaining),
+            ["to use context", "still gains", "give 3.9", " to 4.2", "an estimate"],
+        ),
+        (run_of(500, lambda total, rate: 6.45), ["little more than how common", "stopped gaining"]),
         (run_of(500, lambda total, rate: 4 + total / 100), ["getting worse"]),
         (run_of(50, gaining), ["too early to say"]),
         (
