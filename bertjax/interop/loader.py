@@ -288,9 +288,12 @@ def _as_in_its_phase(config: ModelConfig, workdir: files.Path, step: int) -> Mod
     """Returns the network as it was at `step`. A phase may have a rotary base of its own, or read left to right."""
     from bertjax.training.workdir import Workdir
 
-    stored = Workdir(workdir).stored_config()
+    try:
+        stored = Workdir(workdir).stored_config()
+    except UserError:  # The weights of a run whose config is damaged must still load.
+        stored = None
     if stored is None and config.rotary:
-        log.warning("%s has lost its config.json, so any rotary base that a later phase set is not known.", workdir)
+        log.warning("%s has no sound config.json, so any rotary base that a later phase set is not known.", workdir)
     if stored is None or "phases" not in stored:
         return config
     phase = stored["phases"][phase_index(step, stored_stops(stored))]

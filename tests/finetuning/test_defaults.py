@@ -73,6 +73,7 @@ def test_text_that_the_vocabulary_cannot_spell_is_refused_before_training(comman
 def test_predict_counts_the_texts_that_the_model_cannot_read(trained, caplog, monkeypatch, name):
     model = bertjax.load(trained(name))
     monkeypatch.setattr(logging.getLogger("bertjax"), "handlers", [caplog.handler])  # A command replaces them.
+    monkeypatch.setattr(logging.getLogger("bertjax"), "propagate", False)
     caplog.clear()
     model.predict(["the good cat"])
     assert "[UNK]" not in caplog.text

@@ -75,6 +75,7 @@ def test_a_run_with_every_option_learns_keeps_its_best_epoch_and_predicts_alike_
 def test_a_model_of_pairs_says_so_when_it_is_given_single_texts(trained, caplog, monkeypatch):
     model = bertjax.load(trained("classify"))
     monkeypatch.setattr(logging.getLogger("bertjax"), "handlers", [caplog.handler])  # A command replaces them.
+    monkeypatch.setattr(logging.getLogger("bertjax"), "propagate", False)
     settings = model.bundle.task.settings
     assert settings["takes_pairs"] is False and settings["columns"]["text"] == "text"
     settings["takes_pairs"] = True

@@ -51,7 +51,7 @@ def test_the_masks_and_the_optimizer_follow_the_family_unless_the_user_chose_the
     def found(family, **keys):
         settings = with_recipe_of(asked(**keys), Bundle(ModelConfig(), support.TOKENIZER, family=family))
         masking = settings.phases[0].rows.masking
-        assert dataclasses.asdict(masking) == settings.as_written["masking"]
+        assert dataclasses.asdict(masking) == settings.as_written["masking"] | {"fall": 0.0}
         return settings.run.optimizer.name, masking.rate, masking.ngram, masking.mask
 
     assert found("bert") == ("bert_adam", 0.15, 1, 0.8)
