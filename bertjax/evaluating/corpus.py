@@ -22,7 +22,7 @@ OPTIONS = ("baseline", "characters", "positions")
 CHARACTERS = 500_000
 POSITIONS = 1024  # How far the loss by position goes, unless the user asks for more.
 
-_MANY_UNKNOWN, _MOSTLY_UNKNOWN = 0.01, 0.8
+_MANY_UNKNOWN = 0.01
 _FIRST_POSITIONS = 64  # The later ranges of positions double.
 _TOKENS_BY_POSITION = 1 << 15  # That are read again in long examples, or else `_FEWEST_LONG_EXAMPLES`.
 _FEWEST_LONG_EXAMPLES = 8
@@ -125,7 +125,7 @@ def _facts(texts: Sequence[Blanked], model: Model, length: int) -> dict[str, Any
 def _unknown_rate(texts: Sequence[Blanked], model: Model, whose: str) -> float:
     """Returns the share of the targets that the vocabulary lacks, and refuses one that leaves nothing to measure."""
     unknown = float(np.mean(np.concatenate([text.targets for text in texts]) == model.tokenizer.unk_id)) if texts else 1
-    if unknown > _MOSTLY_UNKNOWN:
+    if unknown > bits.MOSTLY_UNKNOWN:
         raise UserError(
             f"{unknown:.0%} of the pieces to predict are unknown to {whose} vocabulary, so its loss would mean "
             "nothing. Score it on text in a language that it knows, or choose a multilingual model."

@@ -18,6 +18,7 @@ from bertjax.finetuning import outputs
 from bertjax.finetuning.outputs import RecordedRun
 from bertjax.inference.model import Model
 from bertjax.interop.bundle import SavedTask
+from bertjax.probing.probe import NotFinite
 from bertjax.system import files, progress
 from bertjax.tasks import predicting, splits
 from bertjax.tasks.predicting import UnknownCount
@@ -182,7 +183,7 @@ def _checked_logits(
     for chunk in predicting.in_chunks(waiting, lambda example: example.length, _CHUNK_TOKENS):
         outputs += logits(chunk)
         if not all(np.isfinite(values).all() for values in outputs[-len(chunk) :]):
-            raise UserError("The model's output is not finite. Its weights may have diverged.")
+            raise NotFinite
     return outputs
 
 

@@ -26,7 +26,6 @@ from bertjax.training.workdir import Workdir
 
 _SPLIT = "eval"
 _NOISE = 0.01  # The last step, which alone has had every phase, gives way only to a loss that is lower by this share.
-_PLACE_KEYS = ("split", "step", "phase")  # Of a line of metrics.jsonl. The others are scores.
 
 log = logging.getLogger(__name__)
 
@@ -157,7 +156,7 @@ def _scores(inputs: Inputs, weights: Trained) -> dict[str, float]:
         f"{split} {name}": round(value, 4)
         for split, values in by_split.items()
         for name, value in values.items()
-        if name not in _PLACE_KEYS
+        if name not in metrics.PLACE_KEYS
     }
 
 

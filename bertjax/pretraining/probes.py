@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def check(probes: Mapping[str, Probe], recipe: Recipe) -> None:
     """Refuses probes that this run's model could not answer."""
-    if "masked_lm" in recipe.phases[-1].objective.shapes():
+    if not probes or "masked_lm" in recipe.phases[-1].objective.shapes():
         return
     for name, probe in probes.items():
         if probe.needs_head:

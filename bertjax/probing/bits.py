@@ -28,7 +28,7 @@ METRIC = "bits_per_byte"
 _RATE = 0.15
 _WORDS_TOGETHER = 20  # Hidden words that share an example's context, and so are resampled as one.
 _FEWEST_CHARACTERS = 20_000
-_MOSTLY_UNKNOWN = 0.8
+MOSTLY_UNKNOWN = 0.8
 # With the spaces before it. In a script without spaces, two characters stand for a word.
 _UNSPACED = scripts.UNSPACED.pattern
 _WORD = re.compile(rf"\s*+(?:{_UNSPACED}{{1,2}}|(?:(?!{_UNSPACED})\S){{1,32}})")
@@ -142,7 +142,7 @@ def _cut(asked: _Asked, tokenizer: Tokenizer, room: int, causal: bool) -> Iterat
 
 def _check_known(texts: Sequence[Blanked], tokenizer: Tokenizer) -> None:
     targets = [target for text in texts for target in text.targets]
-    if targets.count(tokenizer.unk_id) >= _MOSTLY_UNKNOWN * len(targets):
+    if targets.count(tokenizer.unk_id) >= MOSTLY_UNKNOWN * len(targets):
         raise UserError(
             "Most of the text is unknown to a model's vocabulary, so its score would mean nothing. Score it on text in "
             "a language that it knows, or choose a multilingual model."

@@ -14,9 +14,9 @@ from bertjax.reporting import markup
 from bertjax.reporting.markup import Html
 from bertjax.system import files
 from bertjax.training import metrics
+from bertjax.training.metrics import PLACE_KEYS
 
 Line = dict[str, Any]  # Of metrics.jsonl.
-PLACE_KEYS = ("split", "step", "phase")  # Of a line. Its other keys are measurements.
 HELD_OUT = ("eval", "dev")
 
 # The loop's own numbers, which come after the losses and scores.

@@ -14,8 +14,9 @@ from bertjax.probing import bits
 from bertjax.probing.probe import Probe
 from bertjax.reporting import forecast, markup
 from bertjax.reporting.markup import Html, tag
-from bertjax.reporting.runs import PLACE_KEYS, Line, Run, metric_title
+from bertjax.reporting.runs import Line, Run, metric_title
 from bertjax.tasks.outcomes import Compared, Interval, bootstrap_intervals
+from bertjax.training.metrics import PLACE_KEYS
 
 _LEVEL = 0.003  # A change in the loss below this share of it is none.
 _LATELY = 0.25  # Of the steps.

@@ -22,6 +22,7 @@ from bertjax.training import stability, step_cost
 from bertjax.training.step_cost import Pass, Workload
 
 METRICS, STARTS, TENSORBOARD = "metrics.jsonl", "starts.jsonl", "tensorboard"
+PLACE_KEYS = ("split", "step", "phase")  # Of a line. Its other keys are measurements.
 _UPLOAD_SECONDS = 60
 
 Listener = Callable[[dict[str, Any]], object]
