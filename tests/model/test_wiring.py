@@ -14,8 +14,9 @@ from bertjax.model.config import ModelConfig
 from bertjax.model.encoder import Encoder
 from bertjax.tasks import forwards
 
-LAPTOP = ModelConfig(vocab_size=500, hidden_size=128, num_hidden_layers=2, num_attention_heads=4, intermediate_size=64)
-WIDER = dataclasses.replace(LAPTOP, hidden_size=192, num_attention_heads=3, initializer_range=0.05)
+SMALL = ModelConfig(vocab_size=500, hidden_size=128, num_hidden_layers=2, num_attention_heads=4, intermediate_size=64)
+WIDER = dataclasses.replace(SMALL, hidden_size=192, num_attention_heads=3, initializer_range=0.05)
+ROTARY = dataclasses.replace(WIDER, rotary=True, rope_theta=160000.0, gated=True, intermediate_bias=False)
 # Two texts of ten pieces. The first five of the second are the last five of the first.
 PIECES = np.array([[*range(10, 20), *range(15, 25)]])
 BATCH = {
@@ -30,7 +31,7 @@ def random_params(config, seed=0):
     return parameters.initialize(parameters.pretraining_shapes(config), config, seed)
 
 
-@pytest.mark.parametrize("config", [LAPTOP, WIDER], ids=["laptop", "wider"])
+@pytest.mark.parametrize("config", [SMALL, WIDER, ROTARY], ids=["small", "wider", "rotary"])
 def test_the_heads_look_at_a_copy_in_the_other_text_and_at_the_two_neighbours(config):
     weights_of = jax.jit(forwards.attention_weights, static_argnums=0)
     for seed in range(3):
@@ -41,24 +42,28 @@ def test_the_heads_look_at_a_copy_in_the_other_text_and_at_the_two_neighbours(co
         assert np.mean(looks_at[:, 2, :-1] == np.arange(1, 20)) > 0.7
 
 
-def test_the_first_layers_output_says_which_pieces_the_other_text_has():
-    params = wiring.wire(random_params(LAPTOP), LAPTOP)
-    layers = jax.jit(lambda: Encoder(LAPTOP).apply({"params": params["encoder"]}, BATCH, method=Encoder.all_layers))()
+@pytest.mark.parametrize("config", [SMALL, ROTARY], ids=["small", "rotary"])
+def test_the_first_layers_output_says_which_pieces_the_other_text_has(config):
+    params = wiring.wire(random_params(config), config)
+    layers = jax.jit(lambda: Encoder(config).apply({"params": params["encoder"]}, BATCH, method=Encoder.all_layers))()
     of_the_second_text = np.asarray(layers)[1, 0, 10:, 1]
     assert of_the_second_text[:5].max() < 0 < np.median(of_the_second_text[5:])
 
 
 def test_the_given_parameters_are_left_alone():
-    params = random_params(LAPTOP)
-    wiring.wire(params, LAPTOP)
-    assert parameters.checksum(params) == parameters.checksum(random_params(LAPTOP))
+    params = random_params(SMALL)
+    wiring.wire(params, SMALL)
+    assert parameters.checksum(params) == parameters.checksum(random_params(SMALL))
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         ({"num_attention_heads": 2}, "at least 3 attention heads"),
-        ({"rotary": True}, "model.rotary=False"),
+        ({"absolute_positions": False}, "a table of positions, or"),
+        ({"rotary": True, "use_bias": False}, "biases in attention"),
+        ({"rotary": True, "rope_theta": 100.0}, "rope_theta of at least"),
+        ({"rotary": True, "local_window": 8}, "model.local_window=0"),
         ({"type_vocab_size": 0}, "model.type_vocab_size=2"),
         ({"embedding_size": 64}, "model.embedding_size=0"),
         ({"causal": True}, "model.causal=False"),
@@ -66,7 +71,7 @@ def test_the_given_parameters_are_left_alone():
 )
 def test_a_model_that_cannot_be_wired_is_refused(change, cause):
     with pytest.raises(UserError, match=cause):
-        wiring.check(dataclasses.replace(LAPTOP, **change))
+        wiring.check(dataclasses.replace(SMALL, **change))
 
 
 @pytest.mark.slow
