@@ -12,6 +12,10 @@ class UserError(ValueError):
     """Something the user can fix. Commands print the message alone and exit with `EXIT_FAILED`."""
 
 
+class NewerFormat(UserError):
+    """A file that a later release wrote. It is not damaged, so nothing may go on without it."""
+
+
 class Diverged(UserError):
     """Training stopped because its loss blew up or was not finite."""
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bertjax.errors import UserError
+from bertjax.errors import NewerFormat, UserError
 from bertjax.interop import (
     config_fields,
     families,
@@ -290,6 +290,8 @@ def _as_in_its_phase(config: ModelConfig, workdir: files.Path, step: int) -> Mod
 
     try:
         stored = Workdir(workdir).stored_config()
+    except NewerFormat:
+        raise
     except UserError:  # The weights of a run whose config is damaged must still load.
         stored = None
     if stored is None and config.rotary:

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, TypeAlias
 from etils import epath
 from etils.epath import gpath, stat_utils
 
-from bertjax.errors import UserError
+from bertjax.errors import NewerFormat, UserError
 from bertjax.system import cache
 from bertjax.system.bucket import BucketPath
 
@@ -312,4 +312,4 @@ def drop_local_copy(name: PathLike) -> None:
 def check_version(found: object, newest: int, file: PathLike) -> None:
     """Refuses a stored format that this release does not know."""
     if not isinstance(found, int) or found > newest:
-        raise UserError(f"{file} has format version {found}; this bertjax reads up to {newest}. Upgrade bertjax.")
+        raise NewerFormat(f"{file} has format version {found}; this bertjax reads up to {newest}. Upgrade bertjax.")
