@@ -19,7 +19,7 @@ from bertjax.model.config import ModelConfig
 from bertjax.system import files
 from bertjax.training import stored
 from bertjax.training.stored import BEFORE_THE_KEY_EXISTED, FREE_KEYS, SET_BY_USER, SHIPPED_CONFIG
-from bertjax.training.workdir import Workdir, flatten
+from bertjax.training.workdir import MODEL_DEFAULTS, Workdir, flatten
 
 _KINDS_OF_RUN = ("objective", "task.kind")
 _KEEPING = {"keep_checkpoints", "keep_every"}
@@ -79,6 +79,8 @@ def _with_stored_values(config: ConfigDict, stored: Mapping[str, Any], folder: f
         changes.append(f"{phase_count} phase(s)")
 
     for key in keys.all_keys(restored):
+        if key.value is not None and key.dotted in MODEL_DEFAULTS.keys() - stored.keys():  # Newer than the run.
+            stored = {**stored, key.dotted: MODEL_DEFAULTS[key.dotted]}
         is_own = key.dotted in own and (key.value is not None or key.dotted in stored.get(SET_BY_USER, ()))
         if is_own or key.dotted in free or key.dotted not in stored:
             continue

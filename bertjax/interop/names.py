@@ -71,6 +71,13 @@ def torch_layers(theirs: str, config: ModelConfig, modules: Mapping[str, str] = 
             yield from torch_module(f"{theirs}.{layer}.{module}", LAYERS + ours, layer)
 
 
+def torch_joined(theirs: str, ours: tuple[str, ...], layer: int, config: ModelConfig) -> Iterator[Tensor]:
+    """A Linear of a block that holds our dense layers side by side, with a bias if they have any."""
+    yield Tensor(f"{theirs}.weight", tuple(f"{LAYERS}{name}/kernel" for name in ours), layer, transposed=True)
+    if config.has_bias(ours[0]):
+        yield Tensor(f"{theirs}.bias", tuple(f"{LAYERS}{name}/bias" for name in ours), layer)
+
+
 def tf1(config: ModelConfig) -> Iterator[Tensor]:
     """The variables of google-research/bert."""
     for table in EMBEDDING_TABLES:
@@ -170,11 +177,11 @@ def _relative(config: ModelConfig) -> Shapes:
 def _layer(config: ModelConfig) -> Shapes:
     hidden, inner, use_bias = config.hidden_size, config.intermediate_size, config.use_bias
     shapes = norm_shapes("attention_norm", hidden, use_bias)
-    shapes |= dense_shapes("output", inner, hidden, use_bias)
+    shapes |= dense_shapes("output", inner, hidden, config.has_bias("output"))
     shapes |= norm_shapes("output_norm", hidden, use_bias)
     for name in ("query", "key", "value", "attention_output"):
-        shapes |= dense_shapes(name, hidden, hidden, use_bias)
-    shapes |= dense_shapes("intermediate", hidden, inner, use_bias)
+        shapes |= dense_shapes(name, hidden, hidden, config.has_bias(name))
+    shapes |= dense_shapes("intermediate", hidden, inner, config.has_bias("intermediate"))
     if config.gated:
-        shapes |= dense_shapes("gate", hidden, inner, use_bias)
+        shapes |= dense_shapes("gate", hidden, inner, config.has_bias("gate"))
     return shapes

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from bertjax.model import attention, dropout, readings, relative
 from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.model.layers import ACTIVATE, Batch, Norm, dense, gather
+from bertjax.model.layers import ACTIVATE, Batch, Dense, Norm, dense, gather
 from bertjax.model.pattern import Pattern
 from bertjax.model.products import stored_for_backward
 
@@ -53,16 +53,20 @@ class Block(nn.Module):
 
     def setup(self) -> None:
         config, dtype = self.config, self.execution.dtype
-        self.query = dense(config, config.hidden_size, dtype, "query")
-        self.key = dense(config, config.hidden_size, dtype, "key")
-        self.value = dense(config, config.hidden_size, dtype, "value")
-        self.attention_output = dense(config, config.hidden_size, dtype, "attention_output")
+
+        def layer(name: str, width: int = config.hidden_size) -> Dense:
+            return dense(config, width, dtype, name, config.has_bias(name))
+
+        self.query = layer("query")
+        self.key = layer("key")
+        self.value = layer("value")
+        self.attention_output = layer("attention_output")
         self.attention_norm = Norm(config, dtype)
 
-        self.intermediate = dense(config, config.intermediate_size, dtype, "intermediate")
+        self.intermediate = layer("intermediate", config.intermediate_size)
         if config.gated:
-            self.gate = dense(config, config.intermediate_size, dtype, "gate")
-        self.output = dense(config, config.hidden_size, dtype, "output")
+            self.gate = layer("gate", config.intermediate_size)
+        self.output = layer("output")
         self.output_norm = Norm(config, dtype)
 
     @property

@@ -42,7 +42,9 @@ class ModelConfig:
     causal: bool = False  # Attend only to the left.
     pre_norm: bool = False
     gated: bool = False  # The feed-forward activation is multiplied by a second projection.
-    use_bias: bool = True
+    use_bias: bool = True  # False leaves out the biases of the encoder and the masked-LM transform, the norms' too.
+    intermediate_bias: bool = True  # False leaves out those of the feed-forward's first projections.
+    projection_bias: bool = True  # False leaves out those of a block's other dense layers.
     rotary: bool = False  # Rotary positions instead of the learned table.
     rope_theta: float = 10000.0
     local_rope_theta: float = 10000.0
@@ -110,6 +112,10 @@ class ModelConfig:
     def padded_vocab_size(self) -> int:
         """Rows of the embedding table in memory, so that it splits over any mesh."""
         return self.vocab_size + -self.vocab_size % VOCABULARY_MULTIPLE
+
+    def has_bias(self, name: str) -> bool:
+        """Whether the block's dense layer of that name adds a bias."""
+        return self.use_bias and (self.intermediate_bias if name in ("intermediate", "gate") else self.projection_bias)
 
     def window(self, layer: int) -> int:
         """How far a layer attends to each side, or 0 for no limit."""

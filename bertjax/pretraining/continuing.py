@@ -26,9 +26,12 @@ _ADAMW = {"optimizer.name": "adamw", "optimizer.beta2": 0.98}
 _FAMILY_KEYS: dict[str, dict[str, Any]] = {
     "roberta": _ADAMW,
     "xlm-roberta": _ADAMW,
+    "camembert": _ADAMW,
     "distilbert": _ADAMW,
     "mpnet": _ADAMW,
     "modernbert": _ADAMW | {"masking.rate": 0.3},
+    "gte": _ADAMW | {"masking.rate": 0.3},
+    "nomic_bert": _ADAMW | {"masking.rate": 0.3},
     "albert": {"masking.whole_word": True, "masking.ngram": 3},
     "electra": {"masking.mask": 0.85, "masking.random": 0.0, "masking.keep": 0.15},
     "deberta-v2": _ADAMW | {"masking.mask": 1.0, "masking.random": 0.0, "masking.keep": 0.0},
@@ -38,7 +41,7 @@ _PAIRS_OF_FAMILY = {"bert": "pairs", "bertjax": "pairs", "albert": "order", "ele
 
 # Peak rates for a batch of `_USUAL_BATCH` rows. BERT's is the one that its README suggests.
 _USUAL_RATE, _USUAL_BATCH = 2e-5, 32
-_FAMILY_RATES = {"roberta": 4e-5, "xlm-roberta": 4e-5}
+_FAMILY_RATES = {"roberta": 4e-5, "xlm-roberta": 4e-5, "camembert": 4e-5}
 _LARGE_WIDTH = 1024  # A model this wide gets half the rate.
 
 _EPOCHS = 3

@@ -26,10 +26,13 @@ GENERIC_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
 _CLASS_OF_MODEL_TYPE = {
     "albert": "AlbertTokenizer",
     "bert": "BertTokenizer",
+    "camembert": "CamembertTokenizer",
     "deberta-v2": "DebertaV2Tokenizer",
     "distilbert": "BertTokenizer",
     "electra": "BertTokenizer",
+    "gte": "XLMRobertaTokenizer",
     "mpnet": "MPNetTokenizer",
+    "nomic_bert": "BertTokenizer",
     "roberta": "RobertaTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }

@@ -24,7 +24,7 @@ from bertjax.training.stored import BEFORE_THE_KEY_EXISTED, FREE_KEYS, SET_BY_US
 FORMAT_VERSION = 1
 CONFIG = "config.json"
 
-_MODEL_DEFAULTS = {f"model.{name}": value for name, value in dataclasses.asdict(ModelConfig()).items()}
+MODEL_DEFAULTS = {f"model.{name}": value for name, value in dataclasses.asdict(ModelConfig()).items()}
 
 Fingerprints = Mapping[str, str | None]  # Of the files that a key names. None is not known yet.
 
@@ -225,9 +225,9 @@ def differences(
     for key, value in now.items():
         if key in fingerprints or key in (SET_BY_USER, SHIPPED_CONFIG) or may_change(key):
             continue
-        if key not in before and key in _MODEL_DEFAULTS and value is None:  # Unset, so it is the starting model's.
+        if key not in before and key in MODEL_DEFAULTS and value is None:  # Unset, so it is the starting model's.
             continue
-        earlier = before.get(key, _MODEL_DEFAULTS.get(key))
+        earlier = before.get(key, MODEL_DEFAULTS.get(key))
         if earlier != value:
             found.append(f"{key} was {earlier!r} and is now {value!r}")
     for key, fingerprint in fingerprints.items():

@@ -25,6 +25,7 @@ LATER_DEFAULTS = {
     "optimizer.name": "muon",
     "model.hidden_size": 128,
     "model.gated": True,
+    "model.intermediate_bias": False,
     "phases.1.length": 256,
 }
 
@@ -54,6 +55,7 @@ def test_no_change_of_defaults_makes_it_another_run(tmp_path_factory, changed, p
     recorded = dict(pretraining.check(config.load("configs/smoke.py", flags)).as_written)
     if is_old:
         del recorded[SET_BY_USER], recorded[SHIPPED_CONFIG]
+        recorded["model"] = {key: value for key, value in recorded["model"].items() if key != "intermediate_bias"}
     folder = begin(tmp_path_factory.mktemp("run"), recorded)
     later = config.load("configs/smoke.py", flags)
     later.phases = (*later.phases, config.phase(64))[:phases]

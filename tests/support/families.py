@@ -23,6 +23,9 @@ CONFIGS = {
     | {"relative_attention": True, "share_att_key": True, "pos_att_type": "p2c|c2p", "norm_rel_ebd": "layer_norm"}
     | {"position_biased_input": False, "position_buckets": 8, "max_relative_positions": 12},
     "mpnet": _SIZES,
+    "camembert": _ROBERTA,
+    "gte": _SIZES | {"type_vocab_size": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+    "nomic_bert": _SIZES,
     "modernbert": _SIZES
     | {"local_attention": 6, "global_attn_every_n_layers": 2, "classifier_pooling": "mean", "pad_token_id": 0}
     | dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2),
@@ -30,6 +33,7 @@ CONFIGS = {
 TASK_ENDINGS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")
 # (model_type, the ending of a class's name)
 CLASSES = [(family, ending) for family in CONFIGS for ending in ("Model", "ForMaskedLM", *TASK_ENDINGS)]
+CLASSES = [pair for pair in CLASSES if hasattr(transformers, families.FAMILIES[pair[0]].class_stem + pair[1])]
 CLASSES += [("albert", "ForPreTraining"), ("electra", "ForPreTraining")]
 
 

@@ -9,9 +9,10 @@ from bertjax.interop.families.bert import Bert
 from bertjax.interop.families.deberta import Deberta
 from bertjax.interop.families.distilbert import DistilBert
 from bertjax.interop.families.electra import Electra
+from bertjax.interop.families.gte import Gte, NomicBert
 from bertjax.interop.families.modernbert import ModernBert
 from bertjax.interop.families.mpnet import MPNet
-from bertjax.interop.families.roberta import Roberta, XLMRoberta
+from bertjax.interop.families.roberta import Camembert, Roberta, XLMRoberta
 from bertjax.interop.families.transformers_family import TransformersFamily
 from bertjax.model.config import ModelConfig
 
@@ -26,6 +27,9 @@ FAMILIES: dict[str, TransformersFamily] = {
     "electra": Electra(),
     "deberta-v2": Deberta(),
     "mpnet": MPNet(),
+    "camembert": Camembert(),
+    "gte": Gte(),
+    "nomic_bert": NomicBert(),
 }
 NATIVE = Native()  # For a model that none of them can express.
 

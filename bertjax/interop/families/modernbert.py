@@ -12,7 +12,7 @@ from bertjax.interop.families.transformers_family import (
     their_activation,
     write_first_and_last_ids,
 )
-from bertjax.interop.names import LAYERS, WORD_TABLE, Tensor, torch_module
+from bertjax.interop.names import LAYERS, WORD_TABLE, Tensor, torch_joined, torch_module
 from bertjax.model.config import ModelConfig
 from bertjax.text.examples import Template
 
@@ -109,8 +109,7 @@ class ModernBert(TransformersFamily):
         yield Tensor("model.embeddings.norm.weight", ("encoder/embeddings/norm/scale",))
         for layer in range(config.num_hidden_layers):
             for theirs, ours in _MATRICES.items():
-                kernels = tuple(f"{LAYERS}{name}/kernel" for name in ours)
-                yield Tensor(f"model.layers.{layer}.{theirs}.weight", kernels, layer, transposed=True)
+                yield from torch_joined(f"model.layers.{layer}.{theirs}", ours, layer, config)
             # We name a norm after the step before it, and ModernBERT after the step that follows.
             is_last = layer == config.num_hidden_layers - 1
             following_norm = "final_norm" if is_last else f"layers.{layer + 1}.attn_norm"

@@ -1,4 +1,4 @@
-"""transformers' RoBERTa and XLM-R: BERT's network, with positions that start after the padding id, and other heads."""
+"""RoBERTa, XLM-R and CamemBERT: BERT's network, with positions that start after the padding id, and other heads."""
 
 from collections.abc import Iterator
 
@@ -116,3 +116,9 @@ class XLMRoberta(Roberta):
     class_stem = "XLMRoberta"
 
     default_vocab_size = 30522
+
+
+class Camembert(XLMRoberta):
+    model_type = "camembert"
+    title = "CamemBERT"
+    class_stem = "Camembert"

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import logging
+from collections.abc import Collection
 from typing import Any
 
 from bertjax.errors import UserError
@@ -57,6 +58,7 @@ class TransformersFamily(Family):
         {"encoder", "transform", "masked_lm", "pooler", "next_sentence", "discriminator", "classifier", "span"}
     )
     poolings: tuple[str, ...] = ("cls",)
+    tasks: Collection[str] = tuple(TASK_CLASSES)  # Those that it has a class for.
 
     # What each family says for itself.
 
@@ -108,6 +110,8 @@ class TransformersFamily(Family):
             return None
         if task.kind not in TASK_CLASSES:
             return f"no transformers class has the task {task.kind}"
+        if task.kind not in self.tasks:
+            return f"transformers has no {self.class_stem}{TASK_CLASSES[task.kind].ending}"
         pooling = task.settings.get("pooling", "cls")
         if TASK_CLASSES[task.kind].pools and pooling not in self.poolings:
             return f"its transformers class has no {pooling} pooling"

@@ -110,3 +110,4 @@ DEBERTA = TokenizerClass(
 )
 BY_NAME = {known.name: known for known in (ROBERTA, XLM_ROBERTA, ALBERT, DEBERTA)}
 BY_NAME |= {"BartTokenizer": ROBERTA, "LongformerTokenizer": ROBERTA}  # RoBERTa's under other names.
+BY_NAME["CamembertTokenizer"] = XLM_ROBERTA

@@ -57,16 +57,20 @@ def check_masked_lm(family, folder, **fields):
         if isinstance(table_module, torch.nn.Embedding) and table_module.padding_idx is not None:
             table_module.weight.grad[table_module.padding_idx] = torch.nan
     ours = peers.under_their_names(bundle, gradients)
+    for weight in model.parameters():  # Saved in the weights' place, since a file may join and rename them.
+        weight.data = weight.grad
+    model.save_pretrained(folder / "gradients")
     tied = families.FAMILIES[family].tied
-    theirs = {tied.get(name, name): weight for name, weight in model.named_parameters()}
+    theirs = {tied.get(name, name): array for name, array in load_file(folder / "gradients/model.safetensors").items()}
     assert ours.keys() == theirs.keys()
-    for name, weight in theirs.items():
-        compared = ~weight.grad.isnan()
-        assert_close(ours[name][compared.numpy()], weight.grad[compared], name)
+    for name, gradient in theirs.items():
+        compared = ~np.isnan(gradient)
+        assert_close(ours[name][compared], torch.tensor(gradient[compared]), name)
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name in ("roberta", "deberta-v2") else slow) for name in peers.CONFIGS]
+    "family",
+    [pytest.param(name, marks=() if name in ("roberta", "deberta-v2", "gte") else slow) for name in peers.CONFIGS],
 )
 def test_a_packed_row_gives_the_logits_and_gradients_that_transformers_gives_one_by_one(family, tmp_path):
     check_masked_lm(family, tmp_path)
@@ -84,6 +88,8 @@ def test_a_packed_row_gives_the_logits_and_gradients_that_transformers_gives_one
         ("electra", {"embedding_size": 32}),
         ("deberta-v2", {"position_biased_input": True, "type_vocab_size": 2, "max_relative_positions": -1}),
         ("modernbert", {"sliding_window": 2}),
+        ("gte", {"type_vocab_size": 0}),
+        ("nomic_bert", {"hidden_act": "gelu_new"}),
     ],
     ids=str,
 )

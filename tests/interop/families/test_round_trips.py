@@ -70,6 +70,7 @@ def test_a_task_that_transformers_lacks_loads_back_with_whatever_head_it_has(mak
         {},
         optional={
             **dict.fromkeys(("causal", "pre_norm", "gated", "use_bias", "rotary"), st.booleans()),
+            **dict.fromkeys(("intermediate_bias", "projection_bias"), st.booleans()),
             "hidden_act": st.sampled_from(["gelu", "gelu_erf", "silu", "relu"]),
             "type_vocab_size": st.integers(0, 3),
             "local_window": st.integers(0, 8),
