@@ -100,7 +100,24 @@ def blimp(get: Get) -> Files:
     return {"blimp.jsonl.gz": gzip.compress(b"".join(lines))}
 
 
-SETS = {fetch.__name__: fetch for fetch in (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah, blimp)}
+def ncbi_disease(get: Get) -> Files:
+    """NCBI's disease corpus, by Doğan, Leaman and Lu (public domain), with its four categories as one."""
+    home = f"{_GITHUB}/spyysalo/ncbi-disease/master/original-data"
+    originals = {"train": "train/NCBItrainset", "dev": "devel/NCBIdevelopset", "test": "test/NCBItestset"}
+    files = {}
+    for split, original in originals.items():
+        lines = []
+        for abstract in get(f"{home}/{original}_corpus.txt").decode().strip().split("\n\n"):
+            title, body, *mentions = abstract.splitlines()
+            number, _, title = title.split("|", 2)
+            spans = [[int(start), int(end), "Disease"] for _, start, end, *_ in map(str.split, mentions)]
+            lines.append(json.dumps({"id": number, "text": f"{title} {body.split('|', 2)[2]}", "label": spans}) + "\n")
+        files[f"{split}.jsonl.gz"] = gzip.compress("".join(lines).encode())
+    return files
+
+
+_FETCHES = (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah, blimp, ncbi_disease)
+SETS = {fetch.__name__.replace("_", "-"): fetch for fetch in _FETCHES}
 
 
 def save(files: Files, folder: pathlib.Path) -> None:

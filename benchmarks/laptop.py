@@ -1,18 +1,20 @@
-"""Repeats the laptop record with its controls, and compares objectives at equal time, all judged by fine-tuning.
+"""Repeats the laptop record with its controls, and compares objectives at equal time.
 
     python benchmarks/laptop.py --data DATA --output runs/record [MODEL ...]
 
 record, second-seed     configs/laptop.py from raw text, with nothing prepared or compiled before
 untrained, only-wired   its shape at step 0, without and with `wire_heads`
-bert-tiny               the released model of that size
+bert-tiny, tf-idf       the smallest released BERT, and no neural network at all
 electra, masked-lm      laptop.py's shape and optimizer for --minutes each, with no task on pairs
 distilled, not-taught   a one-layer student of BERT-Tiny, and that shape on masked LM alone, for --minutes each
 
-Every run has its own workdir, so running this again goes on where it stopped.
+Each is judged on BLiMP and by fine-tuning. Every run has its own workdir, so running this again goes on where it
+stopped.
 """
 
 import argparse
 import json
+import logging
 import os
 import pathlib
 import statistics
@@ -22,31 +24,27 @@ import tempfile
 import time
 from typing import Any, NamedTuple
 
-from bertjax.system import files
+import jax
+import laptop_tasks
+from laptop_tasks import TASKS
+
+import bertjax
+from bertjax import config, evaluating
+from bertjax.evaluating.request import EvaluationRequest
+from bertjax.system import files, process
 from bertjax.training import metrics
 
 BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 PILOT_STEPS = 12
-
-
-class Task(NamedTuple):
-    config: str
-    folder: str
-    metric: str
-    rate: float  # The one key that differs from the shipped config.
+CHOSEN_ON = 30  # BLiMP's first paradigms. The recipe was not chosen on the others.
 
 
 class Model(NamedTuple):
-    config: str  # Empty for a released one.
+    config: str  # Empty if there is nothing to pre-train.
     keys: dict[str, Any]
-    is_timed_to_match: bool = False  # It gets as many steps as take --minutes, and one seed of the two quick tasks.
+    is_timed_to_match: bool = False  # It gets as many steps as take --minutes, and one seed of the tasks with one rate.
 
 
-TASKS = {
-    "STS-B": Task("stsb", "glue/STS-B", "spearman", 3e-4),
-    "WNUT": Task("conll", "wnut17", "f1", 1e-3),
-    "SST-2": Task("sst2", "glue/SST-2", "accuracy", 3e-4),
-}
 AT_STEP_0 = {"steps": 3, "learning_rate": 0.0}
 NO_PAIRS = {"next_sentence": False, "data.examples": "documents"}
 STUDENT = {"model.num_hidden_layers": 1, "batch_size": 16, "phases.1.length": 128, "phases.1.batch_scale": 1.0}
@@ -56,6 +54,7 @@ MODELS = {
     "untrained": Model("laptop", AT_STEP_0 | {"wire_heads": False}),
     "only-wired": Model("laptop", AT_STEP_0),
     "bert-tiny": Model("", {}),
+    "tf-idf": Model("", {}),
     "electra": Model("laptop", NO_PAIRS | {"objective": "replaced_tokens", "generator.width": 0.5}, True),
     "masked-lm": Model("laptop", NO_PAIRS, True),
     "distilled": Model("distill", STUDENT | {"teacher": BERT_TINY, "data.examples": "documents"}, True),
@@ -65,10 +64,10 @@ MODELS = {
 }
 
 
-def run(command: str, config: str, keys: dict[str, Any], workdir: pathlib.Path, compiled: pathlib.Path | None) -> None:
-    """`compiled` is a folder of programs that it shares with other runs."""
+def train(name: str, keys: dict[str, Any], workdir: pathlib.Path, compiled: pathlib.Path | None) -> None:
+    """Runs the command on a shipped config. `compiled` is a folder of programs that it shares with other runs."""
     workdir.parent.mkdir(parents=True, exist_ok=True)
-    arguments = [sys.executable, "-m", "bertjax", command, f"--config=configs/{config}.py", f"--workdir={workdir}"]
+    arguments = [sys.executable, "-m", "bertjax", "train", f"--config=configs/{name}.py", f"--workdir={workdir}"]
     arguments += [f"--config.{key}={value}" for key, value in keys.items()]
     environment = os.environ | ({"JAX_COMPILATION_CACHE_DIR": str(compiled)} if compiled else {})
     with workdir.with_suffix(".log").open("a") as log:
@@ -76,10 +75,10 @@ def run(command: str, config: str, keys: dict[str, Any], workdir: pathlib.Path, 
             sys.exit(f"{workdir.name} failed; see {log.name}.")
 
 
-def steps_that_take(minutes: float, config: str, keys: dict[str, Any], compiled: pathlib.Path) -> int:
+def steps_that_take(minutes: float, name: str, keys: dict[str, Any], compiled: pathlib.Path) -> int:
     with tempfile.TemporaryDirectory() as folder:
         workdir = pathlib.Path(folder, "pilot")
-        run("train", config, keys | {"steps": PILOT_STEPS, "log_every": 1, "data.eval_rows": 16}, workdir, compiled)
+        train(name, keys | {"steps": PILOT_STEPS, "log_every": 1, "data.eval_rows": 16}, workdir, compiled)
         lines = metrics.read(files.path(workdir / metrics.METRICS))
         stored = json.loads((workdir / "config.json").read_text())
     tokens_a_second = statistics.median(line["tokens_per_second"] for line in lines if line["split"] == "train")
@@ -92,56 +91,94 @@ def pretrain(name: str, flags: argparse.Namespace) -> dict[str, Any]:
     note = workdir.with_suffix(".json")
     if not note.exists():
         keys = model.keys | {"data.corpus": f"{flags.data / 'wikipedia'},{flags.data / 'books'}"}
-        compiled = None
+        keys["precision"], compiled = flags.precision, None
         if name not in ("record", "second-seed"):
             keys["data.store"], compiled = flags.output / "store", flags.output / "compiled"
         if model.is_timed_to_match and compiled:
             keys |= {"eval_every": 0, "data.eval_rows": 256}
             keys["steps"] = steps_that_take(flags.minutes, model.config, keys, compiled)
         start, before = time.perf_counter(), os.times()
-        run("train", model.config, keys, workdir, compiled)
+        train(model.config, keys, workdir, compiled)
         after = os.times()
         cpu_seconds = after.children_user + after.children_system - before.children_user - before.children_system
-        *_, last = (line for line in metrics.read(files.path(workdir / metrics.METRICS)) if line["split"] == "eval")
+        last = {line["split"]: line for line in metrics.read(files.path(workdir / metrics.METRICS))}
         taken = {
-            "steps": last["step"],
+            "steps": last["eval"]["step"],
             "minutes": round((time.perf_counter() - start) / 60, 1),
             "CPU-minutes": round(cpu_seconds / 60, 1),
             "cores": len(os.sched_getaffinity(0)),
-            "held-out masked-LM loss": round(last["masked_lm_loss"], 2),
+            **{split: round(line["masked_lm_loss"], 2) for split, line in last.items() if split.startswith("eval")},
         }
         note.write_text(json.dumps(taken))
     return json.loads(note.read_text())
 
 
-def finetune(name: str, task: Task, seed: int, flags: argparse.Namespace) -> float:
-    workdir = flags.output / f"{name}-{task.config}-{seed}"
-    results = workdir / "results.json"
+def blimp(start: str, flags: argparse.Namespace) -> str:
+    groups = evaluating.evaluate(EvaluationRequest(start, str(flags.data / "blimp"), resamples=0))["groups"]
+    scores = [100 * groups[paradigm]["accuracy"] for paradigm in sorted(groups)]
+    first, rest = statistics.mean(scores[:CHOSEN_ON]), statistics.mean(scores[CHOSEN_ON:])
+    return f"{first:.1f} on the first {CHOSEN_ON} paradigms, {rest:.1f} on the other {len(scores) - CHOSEN_ON}"
+
+
+def finetune(start: str, title: str, keys: dict[str, Any], workdir: pathlib.Path) -> dict[str, float]:
+    """Returns the score on each split."""
+    task, results = TASKS[title], workdir / "results.json"
     if not results.exists():
-        start = flags.output / name if MODELS[name].config else BERT_TINY
-        keys = {"init": start, "data.path": flags.data / task.folder, "learning_rate": task.rate, "seed": seed}
-        run("finetune", f"finetune/{task.config}", keys, workdir, flags.output / "compiled")
-    return 100 * json.loads(results.read_text())["dev"][task.metric]
+        overrides = {key: str(value) for key, value in (keys | {"init": start}).items()}
+        try:
+            bertjax.fit(config.load(f"configs/finetune/{task.config}.py", overrides), workdir)
+        except bertjax.UserError:
+            if not results.exists():  # If it does, the model was no better than a guess, as a control may well be.
+                raise
+    scores = json.loads(results.read_text())
+    return {split: 100 * scores[split][task.metric] for split in ("dev", "test") if split in scores}
+
+
+def judge(name: str, start: str, title: str, flags: argparse.Namespace) -> str:
+    task, scratch = TASKS[title], flags.output / f"{name}-tasks" / title
+    scratch.mkdir(parents=True, exist_ok=True)
+    splits = task.splits(flags.data, scratch)
+    if name == "tf-idf":
+        scored = [file for split, file in splits.items() if split != "train"]
+        return f"{100 * statistics.mean(task.tf_idf(splits['train'], file) for file in scored):.1f}"
+
+    def at(rate: float, seed: int) -> dict[str, float]:
+        keys = {f"data.{split}": file for split, file in splits.items()} | {"precision": flags.precision}
+        return finetune(start, title, keys | {"learning_rate": rate, "seed": seed}, scratch / f"{rate}-{seed}")
+
+    if len(task.rates) == 1:
+        scores = [at(*task.rates, seed)["dev"] for seed in range(1 if MODELS[name].is_timed_to_match else 3)]
+        return f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
+    dev, test = zip(*(at(rate, seed=0).values() for rate in task.rates), strict=True)
+    by_rate = ", ".join(f"{rate}: {a:.1f} and {b:.1f}" for rate, a, b in zip(task.rates, dev, test, strict=True))
+    return f"{laptop_tasks.at_the_other_splits_rate(dev, test):.1f} ({by_rate})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help="default: all")
-    parser.add_argument("--data", type=pathlib.Path, required=True, help="wikipedia/, books/, glue/ and wnut17/")
+    parser.add_argument("--data", type=pathlib.Path, required=True, help="the folder that fetch_data.py filled")
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("runs/record"))
-    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=TASKS)
+    parser.add_argument("--tasks", nargs="*", choices=["BLiMP", *TASKS], default=["BLiMP", *TASKS])
     parser.add_argument("--minutes", type=float, default=2, help="of steps, for the runs at equal time")
+    parser.add_argument("--precision", default="auto")
     flags = parser.parse_args()
     if unknown := set(flags.models) - MODELS.keys():
         parser.error(f"{unknown.pop()} is not one of {', '.join(MODELS)}")
+    process.keep_freed_memory()
+    jax.config.update("jax_compilation_cache_dir", str(flags.output / "compiled"))
+    logging.getLogger("bertjax").setLevel(logging.ERROR)
 
     for name in flags.models or MODELS:
-        is_short = MODELS[name].is_timed_to_match
-        print(name, pretrain(name, flags) if MODELS[name].config else "", flush=True)
+        model = MODELS[name]
+        print(name, pretrain(name, flags) if model.config else "", flush=True)
+        start = str(flags.output / name) if model.config else BERT_TINY
         for title in flags.tasks:
-            if not (is_short and title == "SST-2"):
-                scores = [finetune(name, TASKS[title], seed, flags) for seed in range(1 if is_short else 3)]
-                print(f"  {title} {statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})", flush=True)
+            if title == "BLiMP":
+                if name != "tf-idf" and not model.is_timed_to_match:
+                    print(f"  BLiMP {blimp(start, flags)}", flush=True)
+            elif len(TASKS[title].rates) == 1 or not model.is_timed_to_match:
+                print(f"  {title} {judge(name, start, title, flags)}", flush=True)
 
 
 if __name__ == "__main__":
