@@ -102,7 +102,7 @@ def choose_outputs(bundle: Bundle, network: Network) -> dict[str, OnnxOutput]:
     heads = {}
     if "discriminator" in params:
         heads["logits"] = OnnxOutput(forwards.ReplacedLogits(config, _EXECUTION))
-    elif {"transform", "masked_lm"} <= params.keys():
+    elif "masked_lm" in params:
         heads["logits"] = OnnxOutput(forwards.PieceLogits(config, _EXECUTION))
     if {"pooler", "next_sentence"} <= params.keys():
         heads["seq_relationship_logits"] = OnnxOutput(forwards.NextSentenceLogits(config, _EXECUTION))

@@ -28,7 +28,9 @@ Shapes = dict[str, Shape]  # By flat name, such as "pooler/kernel".
 LAYERS = "encoder/layers/"  # Under it, each array has the layer as its first axis.
 WORD_TABLE = "encoder/embeddings/word"
 RELATIVE_TABLE = "encoder/relative/table"
-BY_VOCABULARY = (WORD_TABLE, "masked_lm/bias")  # These have a row for each piece.
+OUTPUT_TABLE = "masked_lm/embeddings/word"  # Of an untied head.
+OUTPUT_BIAS = "masked_lm/bias"
+BY_VOCABULARY = (WORD_TABLE, OUTPUT_TABLE, OUTPUT_BIAS)  # These have a row for each piece.
 
 
 class Tensor(NamedTuple):
@@ -105,13 +107,14 @@ def encoder_shapes(config: ModelConfig) -> Shapes:
 
 def pretraining_head_shapes(config: ModelConfig) -> Shapes:
     hidden = config.hidden_size
-    return {
+    masked_lm = {
         **dense_shapes("transform/dense", hidden, config.embedding_width, config.use_bias),
         **norm_shapes("transform/norm", config.embedding_width, config.use_bias),
-        "masked_lm/bias": (config.vocab_size,),
-        **dense_shapes("pooler", hidden, hidden),
-        **dense_shapes("next_sentence", hidden, 2),
+        OUTPUT_BIAS: (config.vocab_size,),
     }
+    if config.untied_head:
+        masked_lm = {OUTPUT_TABLE: (config.vocab_size, hidden)}
+    return masked_lm | dense_shapes("pooler", hidden, hidden) | dense_shapes("next_sentence", hidden, 2)
 
 
 def standard_shapes(config: ModelConfig, outputs: int) -> Shapes:
@@ -180,7 +183,8 @@ def _layer(config: ModelConfig) -> Shapes:
     shapes |= dense_shapes("output", inner, hidden, config.has_bias("output"))
     shapes |= norm_shapes("output_norm", hidden, use_bias)
     for name in ("query", "key", "value", "attention_output"):
-        shapes |= dense_shapes(name, hidden, hidden, config.has_bias(name))
+        width = config.key_value_width if name in ("key", "value") else hidden
+        shapes |= dense_shapes(name, hidden, width, config.has_bias(name))
     shapes |= dense_shapes("intermediate", hidden, inner, config.has_bias("intermediate"))
     if config.gated:
         shapes |= dense_shapes("gate", hidden, inner, config.has_bias("gate"))

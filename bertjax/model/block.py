@@ -58,8 +58,8 @@ class Block(nn.Module):
             return dense(config, width, dtype, name, config.has_bias(name))
 
         self.query = layer("query")
-        self.key = layer("key")
-        self.value = layer("value")
+        self.key = layer("key", config.key_value_width)
+        self.value = layer("value", config.key_value_width)
         self.attention_output = layer("attention_output")
         self.attention_norm = Norm(config, dtype)
 
@@ -115,8 +115,8 @@ class Block(nn.Module):
         """Queries, keys and values, [rows, length, heads, size]. There are queries only at `context.positions`."""
         config = self.config
         query = self._split_heads(self.query(gather(inputs, context.positions)))
-        key = self._split_heads(self.key(inputs))
-        value = self._split_heads(self.value(inputs))
+        key = self._split_heads(self._for_each_head(self.key(inputs)))
+        value = self._split_heads(self._for_each_head(self.value(inputs)))
         if config.rotary:
             theta = config.local_rope_theta if self.window else config.rope_theta
             position_ids = context.batch["position_ids"]
@@ -128,13 +128,23 @@ class Block(nn.Module):
 
     def projections(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Queries, keys and values before they are split into heads or given positions."""
-        return self.query(inputs), self.key(inputs), self.value(inputs)
+        return self.query(inputs), self._for_each_head(self.key(inputs)), self._for_each_head(self.value(inputs))
 
     def position_bias(self, query: jax.Array, key: jax.Array, context: Context) -> jax.Array | None:
         """What relative positions add to the scores. BERT has none."""
         if context.relative_table is None:
             return None
         return relative.bias(self.config, context.relative_table, query, key, context.positions, self.query, self.key)
+
+    def _for_each_head(self, projected: jax.Array) -> jax.Array:
+        """Repeats keys or values that a group of heads shares, so that attention need not know of groups."""
+        config = self.config
+        if not config.key_value_heads:
+            return projected
+        rows, length, _ = projected.shape
+        shared = projected.reshape(rows, length, config.key_value_heads, 1, config.head_size)
+        copies = config.num_attention_heads // config.key_value_heads
+        return jnp.broadcast_to(shared, (*shared.shape[:3], copies, config.head_size)).reshape(rows, length, -1)
 
     def _split_heads(self, projected: jax.Array) -> jax.Array:
         shape = (len(projected), -1, self.config.num_attention_heads, self.config.head_size)

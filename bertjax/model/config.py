@@ -12,10 +12,11 @@ RELATIVE_ATTENTIONS = ("none", "scalar", "disentangled")  # See `relative.py`.
 PRECISIONS = ("float32", "bfloat16")
 VOCABULARY_MULTIPLE = 128
 _CHOICES = {"hidden_act": ACTIVATIONS, "pooler_act": ACTIVATIONS, "relative_attention": RELATIVE_ATTENTIONS}
-_MAY_BE_ZERO = ("type_vocab_size", "local_window", "embedding_size", "position_offset")
+_MAY_BE_ZERO = ("type_vocab_size", "local_window", "embedding_size", "position_offset", "key_value_heads")
 
 # The values of `head.pooling`, each with sentence-transformers' name for it.
-POOLINGS = {"cls": "cls", "mean": "mean", "last": "lasttoken"}
+# "late" is EuroBERT's: the mean is taken after the pooler, and so is the plain mean where there is no pooler.
+POOLINGS = {"cls": "cls", "mean": "mean", "last": "lasttoken", "late": "mean"}
 AUTO = "auto"  # The task chooses the pooling, from the starting model.
 # The paper's Table 7, as slices of the blocks' outputs. A model with fewer than four blocks gives all that it has.
 SEVERAL_LAYERS = {"sum_last_four": slice(-4, None), "concat_last_four": slice(-4, None), "sum_all": slice(None)}
@@ -62,6 +63,11 @@ class ModelConfig:
     attention_output_dropout_prob: float = 0.0  # Above 0, the rate there in its place, as ModernBERT was trained.
     pooler_act: str = "tanh"  # Of the dense layer between an example's vector and its classifier.
 
+    rms_norm: bool = False  # The norms scale their input without taking away its mean.
+    key_value_heads: int = 0  # Fewer than the queries' heads, which then share them in groups. 0 for as many.
+    embedding_norm: bool = True  # False, with `pre_norm`, adds the first update to the embeddings before their norm.
+    untied_head: bool = False  # The masked-LM head is one table of its own, with no transform and no bias.
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type in (int, float):
@@ -73,6 +79,13 @@ class ModelConfig:
                 f"model.hidden_size={self.hidden_size} does not split into model.num_attention_heads="
                 f"{self.num_attention_heads} heads of {needed} size."
             )
+        if self.key_value_heads and (self.num_attention_heads % self.key_value_heads or self.has_attention_bias):
+            raise UserError(
+                f"model.key_value_heads={self.key_value_heads} must divide model.num_attention_heads="
+                f"{self.num_attention_heads}, and needs model.relative_attention=none."
+            )
+        if not self.embedding_norm and (self.embedding_size or not self.pre_norm):
+            raise UserError("model.embedding_norm=False needs model.pre_norm=True and model.embedding_size=0.")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UserError(f"model.{name}={getattr(self, name)!r} is not one of {', '.join(choices)}.")
@@ -86,6 +99,10 @@ class ModelConfig:
     @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
+
+    @property
+    def key_value_width(self) -> int:
+        return self.head_size * (self.key_value_heads or self.num_attention_heads)
 
     @property
     def embedding_width(self) -> int:
@@ -133,7 +150,9 @@ class ModelConfig:
         """Matmul FLOPs of a forward and backward pass. `token_pairs` sums each example's length squared."""
         hidden, layers = self.hidden_size, self.num_hidden_layers
         feed_forward_matrices = 3 if self.gated else 2
-        layer_weights = 4 * hidden**2 + feed_forward_matrices * hidden * self.intermediate_size
+        layer_weights = hidden * (
+            2 * hidden + 2 * self.key_value_width + feed_forward_matrices * self.intermediate_size
+        )
 
         attended_pairs: float = 0
         for layer in range(layers):
@@ -149,6 +168,8 @@ class ModelConfig:
             # Each query and each key meets every bucket. Projecting the buckets, once for a whole batch, is left out.
             attention += layers * 2 * hidden * self.relative_buckets * tokens
         masked_lm_head = predictions * self.embedding_width * (hidden + self.vocab_size)
+        if self.untied_head:
+            masked_lm_head = predictions * hidden * self.vocab_size
         return 6 * (dense + attention + masked_lm_head)
 
 

@@ -43,7 +43,7 @@ class Encoder(nn.Module):
     def __call__(self, batch: Batch, keys: jax.Array | None = None, positions: jax.Array | None = None) -> jax.Array:
         """The last layer's output, [rows, length, hidden]; or [rows, n, hidden] at indices `positions` [rows, n]."""
         batch = _inputs(batch)
-        embedded = self.embeddings(batch, dropout.site(keys, 0))
+        embedded = self._embed(batch, keys)
         output = self._stack(batch, keys).last_output(embedded, positions)
         self._sow_readings(output)
         return output.normed
@@ -51,21 +51,25 @@ class Encoder(nn.Module):
     def all_layers(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
         """[1 + layers, rows, length, hidden]: the embeddings, then each layer's normalised output."""
         batch = _inputs(batch)
-        embedded = self.embeddings(batch, dropout.site(keys, 0))
+        embedded = self._embed(batch, keys)
         outputs = self._stack(batch, keys).all_outputs(embedded)
         self._sow_readings(outputs[-1])
-        return jnp.stack([embedded, *(output.normed for output in outputs)])
+        return jnp.stack([embedded.normed, *(output.normed for output in outputs)])
 
     def last_projections(self, batch: Batch, keys: jax.Array | None = None) -> tuple[jax.Array, ...]:
         """The last layer's queries, keys and values as its dense layers give them, each [rows, length, hidden]."""
         batch = _inputs(batch)
-        embedded = self.embeddings(batch, dropout.site(keys, 0))
+        embedded = self._embed(batch, keys)
         last_input, projections = self._stack(batch, keys).last_projections(embedded)
         self._sow_readings(last_input)
         return projections
 
     def relative_table(self) -> jax.Array | None:
         return self.relative() if self.config.has_attention_bias else None
+
+    def _embed(self, batch: Batch, keys: jax.Array | None) -> Hidden:
+        embedded = self.embeddings(batch, dropout.site(keys, 0))
+        return Hidden(embedded, embedded if self.config.embedding_norm else self.embeddings.norm(embedded))
 
     def _stack(self, batch: Batch, keys: jax.Array | None) -> Stack:
         layers: Any = self.get_variable("params", "layers")
@@ -142,7 +146,9 @@ class Embeddings(nn.Module):
         summed = self._with_types(_look_up_words(self.word, batch["input_ids"]), batch["token_type_ids"])
         if config.position_rows:
             summed += _look_up(self.position, _position_rows(batch, config.position_offset))
-        embedded = dropout.apply(self.norm(summed), config.hidden_dropout_prob, keys)
+        embedded = dropout.apply(
+            self.norm(summed) if config.embedding_norm else summed, config.hidden_dropout_prob, keys
+        )
         return self.projection(embedded) if config.embedding_size else embedded
 
     def _with_types(self, summed: jax.Array, type_ids: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from bertjax.model import products
 from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
-from bertjax.model.layers import ACTIVATE, Batch, Norm, dense
+from bertjax.model.layers import ACTIVATE, Batch, Norm, dense, random_normal
 
 
 class Transform(nn.Module):
@@ -27,15 +27,28 @@ class Transform(nn.Module):
         return Norm(config, dtype, config.embedding_width, name="norm")(hidden)
 
 
+class OutputEmbeddings(nn.Module):
+    """An untied head's table. It has the name of the encoder's, since it is padded and sharded in the same way."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        return self.param("word", random_normal(self.config), (self.config.padded_vocab_size, self.config.hidden_size))
+
+
 class VocabularyProjection(nn.Module):
-    """Float32 logits from the word embeddings, which it shares. Padded ids get no probability."""
+    """Float32 logits from the word embeddings, which it shares unless it is untied. Padded ids get no probability."""
 
     config: ModelConfig
 
     @nn.compact
     def __call__(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
         size = self.config.padded_vocab_size
-        bias = self.param("bias", nn.initializers.zeros, (size,))
+        if self.config.untied_head:
+            table, bias = OutputEmbeddings(self.config, name="embeddings")(), jnp.zeros(size)
+        else:
+            bias = self.param("bias", nn.initializers.zeros, (size,))
         tokens = hidden.reshape(-1, hidden.shape[-1])
         logits = _logits(tokens, table.astype(hidden.dtype)).reshape(*hidden.shape[:-1], size)
         is_real = jnp.arange(size) < self.config.vocab_size
@@ -65,9 +78,10 @@ _logits.defvjp(_logits_forward, _logits_backward)
 
 def vocabulary_logits(config: ModelConfig, execution: Execution, params: Any, hidden: jax.Array) -> Any:
     """The masked-LM head on `hidden` [rows, n, hidden]. `params` are those of `PreTraining`."""
-    transformed = Transform(config, execution).apply({"params": params["transform"]}, hidden)
+    if not config.untied_head:
+        hidden = Transform(config, execution).apply({"params": params["transform"]}, hidden)
     table = params["encoder"]["embeddings"]["word"]
-    return VocabularyProjection(config).apply({"params": params["masked_lm"]}, transformed, table)
+    return VocabularyProjection(config).apply({"params": params["masked_lm"]}, hidden, table)
 
 
 def pool(config: ModelConfig, execution: Execution, hidden: jax.Array) -> jax.Array:
@@ -125,9 +139,11 @@ class PreTraining(nn.Module):
         outputs = {}
         if "masked_positions" in batch:
             predictions = batch["masked_positions"].shape[1]
-            transformed = Transform(config, execution, name="transform")(hidden[:, :predictions])
+            masked = hidden[:, :predictions]
+            if not config.untied_head:
+                masked = Transform(config, execution, name="transform")(masked)
             projection = VocabularyProjection(config, name="masked_lm")
-            outputs["masked_lm"] = projection(transformed, encoder.embeddings.word)
+            outputs["masked_lm"] = projection(masked, encoder.embeddings.word)
         if "cls_positions" in batch:
             examples = batch["cls_positions"].shape[1]
             outputs["pooled"] = pool(config, execution, hidden[:, -examples:])

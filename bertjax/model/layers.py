@@ -105,6 +105,10 @@ class Norm(nn.Module):
         self.bias = self.param("bias", nn.initializers.zeros, shape) if self.config.use_bias else jnp.zeros(shape)
 
     def __call__(self, values: jax.Array) -> jax.Array:
+        if self.config.rms_norm:
+            wide = values.astype(jnp.float32)
+            inverse_size = jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.config.layer_norm_eps)
+            return (wide * inverse_size * self.scale + self.bias).astype(self.dtype)
         return _normalize(values, self.scale, self.bias, self.config.layer_norm_eps, self.dtype)
 
     def of_sum(self, residual: jax.Array, update: jax.Array, codes: dropout.Codes | None, kernels: str) -> jax.Array:
@@ -113,7 +117,7 @@ class Norm(nn.Module):
         `codes` comes from `dropout.codes_for`. `kernels` is `Execution.attention`: the GPU's two kernels go together.
         """
         rate = self.config.hidden_dropout_prob
-        if kernels == "gpu":
+        if kernels == "gpu" and not self.config.rms_norm:
             from bertjax.model.kernels import gpu_norm  # On first use, since a JAX release may lack its backend.
 
             return gpu_norm.of_sum(residual, update, codes, self.scale, self.bias, rate, self.config.layer_norm_eps)

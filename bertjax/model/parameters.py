@@ -3,7 +3,8 @@
     encoder/embeddings/{word, position, token_type, norm, projection}
     encoder/relative/{table, norm}
     encoder/layers/{query, key, value, attention_output, attention_norm, intermediate, gate, output, output_norm}
-    transform/{dense, norm}, masked_lm/bias, pooler, next_sentence, discriminator/{dense, prediction}
+    transform/{dense, norm}, masked_lm/{bias, or embeddings/word if untied}, pooler, next_sentence
+    discriminator/{dense, prediction}
     generator, delta: see below
     a task's own heads
 

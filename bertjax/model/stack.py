@@ -33,7 +33,7 @@ class Stack:
     relative_table: jax.Array | None = None
     takes_readings: bool = False  # Whether `Hidden.tally` is kept.
 
-    def last_output(self, embedded: jax.Array, positions: jax.Array | None) -> Hidden:
+    def last_output(self, embedded: Hidden, positions: jax.Array | None) -> Hidden:
         """The last layer's output. With `positions`, that layer is computed only there."""
         hidden = self._first_input(embedded)
         scanned = self._scanned_layers(last_is_apart=positions is not None)
@@ -43,10 +43,10 @@ class Stack:
             return hidden
         return self._unroll(hidden, scanned, positions)[-1]
 
-    def all_outputs(self, embedded: jax.Array) -> list[Hidden]:
+    def all_outputs(self, embedded: Hidden) -> list[Hidden]:
         return self._unroll(self._first_input(embedded), first=0, positions=None)
 
-    def last_projections(self, embedded: jax.Array) -> tuple[Hidden, Any]:
+    def last_projections(self, embedded: Hidden) -> tuple[Hidden, Any]:
         """The last layer's input and its `Block.projections`. The compiler removes the rest of that layer."""
         hidden = self._first_input(embedded)
         scanned = self._scanned_layers(last_is_apart=True)
@@ -57,11 +57,13 @@ class Stack:
         block = Block(self.config, self.execution, parent=None)
         return last_input, block.apply({"params": params}, last_input.normed, method=Block.projections)
 
-    def _first_input(self, embedded: jax.Array) -> Hidden:
-        tally = readings.Tally.of_embeddings(embedded, self.config.num_attention_heads) if self.takes_readings else None
+    def _first_input(self, embedded: Hidden) -> Hidden:
+        if self.takes_readings:
+            tally = readings.Tally.of_embeddings(embedded.normed, self.config.num_attention_heads)
+            embedded = embedded._replace(tally=tally)
         if self.config.pre_norm:  # Its residual sums up every layer's updates, so it is kept in float32.
-            return Hidden(residual=embedded.astype(jnp.float32), normed=embedded, tally=tally)
-        return Hidden(residual=embedded, normed=embedded, tally=tally)
+            return embedded._replace(residual=embedded.residual.astype(jnp.float32))
+        return embedded
 
     def _run_layer(
         self, hidden: Hidden, params: Any, layer: int | jax.Array, window: int, positions: jax.Array | None

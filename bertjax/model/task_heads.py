@@ -122,19 +122,26 @@ class TaskNetwork(nn.Module):
     @nn.compact
     def __call__(self, batch: Batch, keys: jax.Array | None = None) -> jax.Array:
         config, head, options = self.config, self.head, self.options
-        hidden = self._vectors(batch, keys)
         if not head.has_weights:
-            return hidden.astype(jnp.float32)
-        if head.layer is None and options.features == "last" and not options.bilstm_layers:
-            if config.pre_norm:  # As ModernBERT's classes in transformers have it.
-                hidden = Transform(config, self.execution, name="transform")(hidden)
-            elif head.pools:
-                hidden = pool(config, self.execution, hidden)
+            return self._vectors(batch, keys).astype(jnp.float32)
+        is_usual = head.layer is None and options.features == "last" and not options.bilstm_layers
+        if is_usual and head.pools and options.pooling == "late":
+            tokens = self._before_output(self._features(batch, None if options.freeze_encoder else keys, None))
+            hidden = pool_tokens(lambda _: tokens, batch, ["mean"])
+        else:
+            hidden = self._vectors(batch, keys)
+            hidden = self._before_output(hidden) if is_usual else hidden
         if head.has_dropout:
             hidden = dropout.apply(hidden, options.dropout, dropout.site(keys, config.num_hidden_layers + 1))
         if head.size is None:
             return head.layer.copy(name=head.name)(hidden.astype(jnp.float32))
         return dense(config, head.size, "float32", head.name, use_bias=True)(hidden)
+
+    def _before_output(self, hidden: jax.Array) -> jax.Array:
+        """Applies what the model's class in transformers has between the encoder and the output layer."""
+        if self.config.pre_norm and not self.config.untied_head:  # ModernBERT's.
+            return Transform(self.config, self.execution, name="transform")(hidden)
+        return pool(self.config, self.execution, hidden) if self.head.pools else hidden
 
     def _vectors(self, batch: Batch, keys: jax.Array | None) -> jax.Array:
         """Returns a vector for each example if the head pools, and otherwise one for each token."""
@@ -148,7 +155,7 @@ class TaskNetwork(nn.Module):
         hidden = bilstm(encode(None), batch["example_ids"], dropout.site(keys, self.config.num_hidden_layers + 2))
         if not self.head.pools:
             return hidden
-        if options.pooling == "mean":
+        if poolings == ["mean"]:
             return pool_tokens(lambda _: hidden, batch, poolings)
         forward, backward = jnp.split(hidden, 2, axis=-1)  # Each direction is read where it has seen the whole example.
         firsts, lasts = (jnp.asarray(batch[name]) for name in POSITIONS)

@@ -50,6 +50,7 @@ def check(config: ModelConfig) -> None:
         "a table of positions, or model.rotary=True": config.position_rows > 0 or config.rotary,
         "model.type_vocab_size=2": config.type_vocab_size == 2,
         "model.embedding_size=0": not config.embedding_size,
+        "model.key_value_heads=0": not config.key_value_heads,
         "model.causal=False": not config.causal,
     }
     if config.rotary:

@@ -182,7 +182,7 @@ class Distillation(Objective):
                 f"teacher={self.teacher.name} has no masked-LM head, whose predictions distill.method=outputs "
                 "imitates. Use --config.distill.method=relations, which needs only its encoder."
             )
-        return {TEACHER: {part: params[part] for part in ("encoder", "transform", "masked_lm")}}
+        return {TEACHER: {part: params[part] for part in ("encoder", "transform", "masked_lm") if part in params}}
 
     def fingerprints(self) -> dict[str, str]:
         _ = self.constants  # The teacher's weights are loaded here anyway, so this is the first chance to refuse them.

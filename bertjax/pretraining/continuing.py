@@ -32,6 +32,7 @@ _FAMILY_KEYS: dict[str, dict[str, Any]] = {
     "modernbert": _ADAMW | {"masking.rate": 0.3},
     "gte": _ADAMW | {"masking.rate": 0.3},
     "nomic_bert": _ADAMW | {"masking.rate": 0.3},
+    "eurobert": _ADAMW,
     "albert": {"masking.whole_word": True, "masking.ngram": 3},
     "electra": {"masking.mask": 0.85, "masking.random": 0.0, "masking.keep": 0.15},
     "deberta-v2": _ADAMW | {"masking.mask": 1.0, "masking.random": 0.0, "masking.keep": 0.0},

@@ -233,7 +233,19 @@ def test_lone_texts_train_with_no_dev_set_and_need_dropout(given, tmp_path, eval
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", ["roberta", "xlm-roberta", "distilbert", "albert", "electra", "deberta-v2", "mpnet", "modernbert", "gte"]
+    "family",
+    [
+        "roberta",
+        "xlm-roberta",
+        "distilbert",
+        "albert",
+        "electra",
+        "deberta-v2",
+        "mpnet",
+        "modernbert",
+        "gte",
+        "eurobert",
+    ],
 )
 def test_every_family_gives_an_embedder_that_sentence_transformers_loads(family, given, tmp_path):
     from sentence_transformers import SentenceTransformer

@@ -140,6 +140,7 @@ def test_bad_requests_are_refused_before_the_model_is_read(command, tmp_path, mo
     ("family", "ending", "names"),
     [
         *((family, ending, names) for family in ("bert", *FAMILIES) for ending, names in HEADS.items()),
+        *((family, ending, HEADS[ending]) for family in ("gte", "eurobert") for ending in list(HEADS)[:4]),
         ("bert", "ForPreTraining", ["logits", "seq_relationship_logits", "last_hidden_state"]),
         ("albert", "ForPreTraining", ["logits", "seq_relationship_logits", "last_hidden_state"]),
         ("electra", "ForPreTraining", ["logits", "last_hidden_state"]),

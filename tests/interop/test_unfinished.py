@@ -65,6 +65,9 @@ def test_a_checkpoint_loads_with_the_rotary_base_of_its_own_phase(shared, tmp_pa
     assert loader.load(run).config.rope_theta == 777
     (run / "config.json").write_text(json.dumps(config | {"steps": 400}))  # Step 40 is then in the first phase.
     assert loader.load(run).config.rope_theta == 10_000
+    (run / "config.json").write_text(json.dumps(config | {"format_version": 99}))
+    with pytest.raises(UserError, match="Upgrade bertjax"):
+        loader.load(run)
 
 
 @pytest.mark.slow

@@ -26,6 +26,9 @@ CONFIGS = {
     "camembert": _ROBERTA,
     "gte": _SIZES | {"type_vocab_size": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
     "nomic_bert": _SIZES,
+    "eurobert": _SIZES
+    | {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+    | dict.fromkeys(("bos_token_id", "eos_token_id", "mask_token_id"), 2),
     "modernbert": _SIZES
     | {"local_attention": 6, "global_attn_every_n_layers": 2, "classifier_pooling": "mean", "pad_token_id": 0}
     | dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2),

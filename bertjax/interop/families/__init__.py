@@ -9,6 +9,7 @@ from bertjax.interop.families.bert import Bert
 from bertjax.interop.families.deberta import Deberta
 from bertjax.interop.families.distilbert import DistilBert
 from bertjax.interop.families.electra import Electra
+from bertjax.interop.families.eurobert import EuroBert
 from bertjax.interop.families.gte import Gte, NomicBert
 from bertjax.interop.families.modernbert import ModernBert
 from bertjax.interop.families.mpnet import MPNet
@@ -30,6 +31,7 @@ FAMILIES: dict[str, TransformersFamily] = {
     "camembert": Camembert(),
     "gte": Gte(),
     "nomic_bert": NomicBert(),
+    "eurobert": EuroBert(),
 }
 NATIVE = Native()  # For a model that none of them can express.
 

@@ -8,6 +8,7 @@ from bertjax.interop.config_fields import BERT_FIELDS, Fields, ModelFields
 from bertjax.interop.families.transformers_family import (
     TransformersFamily,
     read_activation,
+    read_rotary_base,
     require,
     require_exact_gelu,
     their_activation,
@@ -28,15 +29,12 @@ class PostNormRotary(TransformersFamily):
     norms: tuple[str, str]  # After attention, and after the feed-forward.
 
     def read_settings(self, fields: Fields, source: object) -> ModelFields:
-        settings = self.defaults | config_fields.settings_in(fields, (*BERT_FIELDS, "rope_theta"))
-        hidden, heads = settings.get("hidden_size", 768), settings.get("num_attention_heads", 12)
-        if isinstance(hidden, int) and isinstance(heads, int) and heads > 0:  # `ModelConfig` refuses any others.
-            require(fields, source, head_dim=hidden // heads)
-        require(fields, source, rope_scaling=None)
-        rope = fields.get("rope_parameters") or {}
-        require(rope, source, rope_type="default")
-        activation = read_activation(fields, source, default=self.defaults["hidden_act"])
-        return settings | config_fields.settings_in(rope, ("rope_theta",)) | {"hidden_act": activation}
+        return {
+            **self.defaults,
+            **config_fields.settings_in(fields, BERT_FIELDS),
+            "hidden_act": read_activation(fields, source, default=self.defaults["hidden_act"]),
+            "rope_theta": read_rotary_base(fields, source, default=self.defaults["rope_theta"]),
+        }
 
     def write_fields(self, bundle: Bundle) -> Fields:
         config = bundle.config

@@ -200,6 +200,17 @@ def read_activation(fields: Fields, source: object, key: str = "hidden_act", def
     return ours
 
 
+def read_rotary_base(fields: Fields, source: object, default: float) -> float:
+    """Returns the rotary base. Refuses scaled positions, and heads that do not add up to the hidden size."""
+    hidden, heads = fields.get("hidden_size", 768), fields.get("num_attention_heads", 12)
+    if isinstance(hidden, int) and isinstance(heads, int) and heads > 0:  # `ModelConfig` refuses any others.
+        require(fields, source, head_dim=hidden // heads)
+    require(fields, source, rope_scaling=None)
+    rope = fields.get("rope_parameters") or {}  # As transformers 5 writes it.
+    require(rope, source, rope_type="default")
+    return rope.get("rope_theta") or fields.get("rope_theta") or default
+
+
 def require_exact_gelu(fields: Fields, source: object) -> None:
     """Refuses an activation other than the exact GELU.
 

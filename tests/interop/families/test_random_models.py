@@ -70,7 +70,10 @@ def check_masked_lm(family, folder, **fields):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=() if name in ("roberta", "deberta-v2", "gte") else slow) for name in peers.CONFIGS],
+    [
+        pytest.param(name, marks=() if name in ("roberta", "deberta-v2", "gte", "eurobert") else slow)
+        for name in peers.CONFIGS
+    ],
 )
 def test_a_packed_row_gives_the_logits_and_gradients_that_transformers_gives_one_by_one(family, tmp_path):
     check_masked_lm(family, tmp_path)
@@ -89,6 +92,7 @@ def test_a_packed_row_gives_the_logits_and_gradients_that_transformers_gives_one
         ("deberta-v2", {"position_biased_input": True, "type_vocab_size": 2, "max_relative_positions": -1}),
         ("modernbert", {"sliding_window": 2}),
         ("gte", {"type_vocab_size": 0}),
+        ("eurobert", {"num_key_value_heads": 4}),
         ("nomic_bert", {"hidden_act": "gelu_new"}),
     ],
     ids=str,
@@ -99,7 +103,7 @@ def test_the_settings_that_released_models_do_not_use_are_followed_too(family, f
 
 def _mostly_slow(family, ending):
     """The quick ones are the classifiers whose activation is not BERT's."""
-    is_quick = ending == "ForSequenceClassification" and family in ("distilbert", "electra")
+    is_quick = ending == "ForSequenceClassification" and family in ("distilbert", "electra", "eurobert")
     return pytest.param(family, ending, marks=() if is_quick else slow)
 
 
@@ -121,6 +125,15 @@ def test_each_task_head_gives_on_a_packed_row_what_transformers_gives_one_by_one
             assert_close(logits[places[number]], model(**inputs).logits[0])
         else:
             assert_close(logits[number], model(**inputs).logits[0])
+
+
+@slow
+@pytest.mark.parametrize("pooling", ["bos", "mean"])
+def test_euroberts_other_poolings_are_followed(pooling, tmp_path, monkeypatch):
+    monkeypatch.setitem(peers.CONFIGS, "eurobert", peers.CONFIGS["eurobert"] | {"classifier_pooling": pooling})
+    test_each_task_head_gives_on_a_packed_row_what_transformers_gives_one_by_one(
+        "eurobert", "ForSequenceClassification", tmp_path
+    )
 
 
 def test_electras_discriminator_gives_transformers_logits(tmp_path):
@@ -178,7 +191,7 @@ def test_parameters_are_counted_as_transformers_counts_them(family, tmp_path):
     assert parameters.count(traced, config) == model.num_parameters()
 
 
-@pytest.mark.parametrize("family", ["distilbert", "albert", "electra", "deberta-v2", "mpnet"])
+@pytest.mark.parametrize("family", ["distilbert", "albert", "electra", "deberta-v2", "mpnet", "eurobert"])
 def test_flops_are_those_that_pytorch_counts(family, tmp_path):
     from torch.utils.flop_counter import FlopCounterMode
 
