@@ -18,6 +18,7 @@ from bertjax.interop import (
     task_classes,
     tensors,
     tf1,
+    torch_files,
 )
 from bertjax.interop.bundle import Bundle, Change, SavedTask
 from bertjax.interop.onnx import model_file
@@ -31,7 +32,8 @@ from bertjax.training.stored import phase_index, stored_stops
 
 # In a workdir. The blueprint is a model folder without weights, which a run writes before it starts.
 _FINISHED, _BLUEPRINT = "model", "blueprint"
-_MODEL_FILES = (huggingface.CONFIG, huggingface.WEIGHTS, tf1.CONFIG)  # Naming one of these means its folder.
+# Naming one of these means its folder.
+_MODEL_FILES = (huggingface.CONFIG, huggingface.WEIGHTS, torch_files.WEIGHTS, tf1.CONFIG)
 
 log = logging.getLogger(__name__)
 
@@ -218,7 +220,7 @@ def _with_weights(bundle: Bundle, place: _Place, model: str) -> Bundle:
         history = bundle.history.then(Change(f"Trained further, {until}"))
         return dataclasses.replace(bundle, config=config, params=params, history=history)
     folder = _with_weight_files(place, model)
-    if not tensors.has_weights(folder) and (folder / model_file.FLOAT32).exists():
+    if not (tensors.has_weights(folder) or torch_files.are_in(folder)) and (folder / model_file.FLOAT32).exists():
         raise UserError(
             f"{model} has its weights only as ONNX. `predict` and `evaluate` run it. For anything else, name the model "
             "that it came from."
@@ -227,7 +229,13 @@ def _with_weights(bundle: Bundle, place: _Place, model: str) -> Bundle:
 
 
 def _with_weight_files(place: _Place, model: str) -> files.Path:
-    return hub.fetch(model, tensors.PATTERNS, beside=place.folder) if place.on_hub else place.folder
+    if not place.on_hub:
+        return place.folder
+    folder = hub.fetch(model, tensors.PATTERNS, beside=place.folder)
+    if tensors.has_weights(folder):
+        return folder
+    torch_files.check_readable(model)  # Before the download.
+    return hub.fetch(model, torch_files.PATTERNS, beside=place.folder)
 
 
 def _without_headless_task(bundle: Bundle, model: str) -> Bundle:

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from bertjax.errors import UserError
-from bertjax.interop import tensors
+from bertjax.interop import tensors, torch_files
 from bertjax.interop.bundle import CrossEncoder, DenseStep, Embedding
 from bertjax.system import files
 
@@ -20,7 +20,7 @@ LIMITS = "sentence_bert_config.json"
 PROMPTS = "config_sentence_transformers.json"
 POOLING = "1_Pooling/config.json"  # Where we write it. A folder's own modules.json may name another place.
 PATTERNS = (MODULES, LIMITS, PROMPTS, "*Pooling/config.json")
-RARE_PATTERNS = ("sentence_*_config.json", "*Dense/config.json", "*Dense/model.safetensors", "*Normalize/config.json")
+RARE_PATTERNS = ("sentence_*_config.json", "*Dense/config.json", "*Dense/*model.*", "*Normalize/config.json")
 _OLD_LIMITS = [
     f"sentence_{name}_config.json" for name in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
@@ -350,8 +350,8 @@ def _pooling_fields(embedding: Embedding) -> dict[str, Any]:
 
 
 def _dense_problem(folder: files.Path) -> str | None:
-    if not (folder / tensors.WEIGHTS).exists():
-        return f"without {tensors.WEIGHTS} (a pickle is never opened)"
+    if not tensors.has_weights(folder) and not (torch_files.are_in(folder) and torch_files.can_be_read()):
+        return f"without {tensors.WEIGHTS} (a {torch_files.WEIGHTS} needs PyTorch 2.6 or newer)"
     fields = read_fields(folder / "config.json", required=True)
     found = unfollowed(fields, _ON_THE_EMBEDDING | {"use_residual": False})
     if fields.get("activation_function") not in (None, *_ACTIVATIONS):

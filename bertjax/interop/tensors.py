@@ -1,4 +1,4 @@
-"""Reads safetensors files, and turns stored tensors into parameters and back by a table of `names.Tensor`.
+"""Reads weight files, and turns stored tensors into parameters and back by a table of `names.Tensor`.
 
 Nothing is ever left to start random here.
 """
@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 
 from bertjax.errors import UserError, some
+from bertjax.interop import torch_files
 from bertjax.interop.names import WORD_TABLE, Shape, Shapes, Tensor
 from bertjax.system import files
 
@@ -110,6 +111,7 @@ def on_local_disk(paths: Sequence[files.Path]) -> Iterator[files.Path]:
 
 
 def has_weights(folder: files.Path) -> bool:
+    """Whether a folder has safetensors. A pickle is read only where there is nothing else."""
     return (folder / WEIGHTS).exists() or (folder / SHARD_INDEX).exists()
 
 
@@ -118,7 +120,10 @@ def open_folder(folder: files.Path, source: object) -> Iterator[Stored]:
     """The tensors of all the shards. Messages call the model `source`."""
     import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 
-    shards = _shard_names(folder, source)
+    if not has_weights(folder) and torch_files.are_in(folder):
+        yield _from_pickles(folder, source)
+        return
+    shards = _shard_names(folder, source, WEIGHTS, SHARD_INDEX)
     with on_local_disk([folder / shard for shard in shards]) as local, contextlib.ExitStack() as stack:
         readers: dict[str, Any] = {}  # By tensor name.
         for shard in shards:
@@ -132,6 +137,14 @@ def open_folder(folder: files.Path, source: object) -> Iterator[Stored]:
             shapes={name: tuple(reader.get_slice(name).get_shape()) for name, reader in readers.items()},
             read=lambda name: readers[name].get_tensor(name),
         )
+
+
+def _from_pickles(folder: files.Path, source: object) -> Stored:
+    torch_files.check_readable(source)
+    shards = _shard_names(folder, source, torch_files.WEIGHTS, torch_files.SHARD_INDEX)
+    with on_local_disk([folder / shard for shard in shards]) as local:
+        arrays = {name: array for shard in shards for name, array in torch_files.read(local / shard).items()}
+    return Stored({name: array.shape for name, array in arrays.items()}, arrays.__getitem__)
 
 
 def _join(tensor: Tensor, flat: Arrays) -> np.ndarray:
@@ -186,16 +199,14 @@ def _check(source: object, stored: Shapes, wanted: list[Tensor], shapes: Shapes,
         log.info(message, source, some(unknown, _LISTED, "; "), extra={"leaves_out": True})
 
 
-def _shard_names(folder: files.Path, source: object) -> list[str]:
-    if (folder / WEIGHTS).exists():
-        return [WEIGHTS]
-    if not (folder / SHARD_INDEX).exists():
-        raise UserError(
-            f"{source} has no {WEIGHTS}. A pickle such as pytorch_model.bin is never opened, because that can run "
-            "code. If you trust one, load it with transformers and call save_pretrained(FOLDER), then use FOLDER."
-        )
-    shard_of_tensor = files.read_json(folder / SHARD_INDEX).get("weight_map", {})
-    shards = sorted(set(shard_of_tensor.values())) or [WEIGHTS]
+def _shard_names(folder: files.Path, source: object, whole: str, index: str) -> list[str]:
+    """Returns the name of the `whole` file, or else those that the `index` lists."""
+    if (folder / whole).exists():
+        return [whole]
+    if not (folder / index).exists():
+        raise UserError(f"{source} has no weights: neither {WEIGHTS} nor {torch_files.WEIGHTS}.")
+    shard_of_tensor = files.read_json(folder / index).get("weight_map", {})
+    shards = sorted(set(shard_of_tensor.values())) or [whole]
     if absent := [shard for shard in shards if not (folder / shard).exists()]:
-        raise UserError(f"{source} lacks {', '.join(absent)}, which its {SHARD_INDEX} lists.")
+        raise UserError(f"{source} lacks {', '.join(absent)}, which its {index} lists.")
     return shards

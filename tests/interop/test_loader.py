@@ -107,13 +107,13 @@ def test_heads_that_would_be_misread_are_left_out_openly(make, folder, edit_json
     assert loader.load(folder).task is None and "not exclusive" in caplog.text
 
 
-def test_damaged_pickled_and_half_written_folders_are_refused(folder):
+def test_damaged_and_half_written_folders_are_refused(folder):
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])
     with pytest.raises(UserError, match="model.safetensors.*truncated"):
         loader.load(folder)
-    weights.rename(folder / "pytorch_model.bin")
-    with pytest.raises(UserError, match="pickle.*save_pretrained"):
+    weights.unlink()
+    with pytest.raises(UserError, match="has no weights"):
         loader.load(folder)
     (folder / "config.json").unlink()
     with pytest.raises(UserError, match="not a complete one"):
