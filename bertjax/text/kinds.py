@@ -1,5 +1,6 @@
 """The table of tokenizer kinds, through which any tokenizer is read, written and learned."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
@@ -111,6 +112,15 @@ def learn_new(kind_name: str, folder: files.Path, read_texts: ReadTexts, size: i
     kind.check_size(size)
     log.info("Learning a vocabulary of %d pieces from the corpus.", size)
     texts = list(read_texts())
+    tokenizer = learn(kind_name, texts, size, asked)
+    write(tokenizer, folder)
+    casing = dataclasses.astuple(kind.casing_to_learn(asked, texts))
+    log.info("Wrote %d pieces to %s, with lowercase=%s and strip_accents=%s.", len(tokenizer), folder, *casing)
+
+
+def learn(kind_name: str, texts: Sequence[str], size: int, asked: Casing) -> Tokenizer:
+    """Learns a tokenizer, with advice on its casing. Refuses one that would leave much of the text unknown."""
+    kind = named(kind_name)
     casing = kind.casing_to_learn(asked, texts)
     if casing.strip_accents:
         _warn_of_lost_accents(texts)
@@ -123,14 +133,7 @@ def learn_new(kind_name: str, folder: files.Path, read_texts: ReadTexts, size: i
         log.info("Keeping capitals: this text has the dotless ı of Turkish, and lower-casing would turn I into i.")
     tokenizer = kind.learn(texts, size, casing)
     _refuse_unknown_text(tokenizer, texts)
-    write(tokenizer, folder)
-    log.info(
-        "Wrote %d pieces to %s, with lowercase=%s and strip_accents=%s.",
-        len(tokenizer),
-        folder,
-        casing.lowercase,
-        casing.strip_accents,
-    )
+    return tokenizer
 
 
 def _default_last() -> list[TokenizerKind]:

@@ -38,6 +38,7 @@ class Selection(enum.Enum):
 
     TRAINING = enum.auto()  # No test or validation split, and identical files once.
     SCORING = enum.auto()  # Only those splits if it has any, and identical files once.
+    CLEANING = enum.auto()  # No test or validation split, but every copy, which is then counted as one.
     ALL = enum.auto()
 
 
@@ -174,7 +175,7 @@ def open_sources(corpus: str, reading: Reading, selection: Selection = Selection
     sources = [Source(name, _items(name, reading, selection), reading) for name in required_names(corpus)]
     if len({source.holds_records() for source in sources}) > 1:
         raise UserError(f"The corpus {corpus} mixes TFRecords with text. A run takes one or the other.")
-    return sources if selection is Selection.ALL else _without_copies(sources)
+    return sources if selection in (Selection.ALL, Selection.CLEANING) else _without_copies(sources)
 
 
 def passages(sources: Sequence[Source], characters: int) -> Iterator[list[str]]:
@@ -187,8 +188,12 @@ def sample_sentences(sources: Sequence[Source]) -> Iterator[str]:
     return itertools.chain.from_iterable(passages(sources, SAMPLE_CHARACTERS))
 
 
-def sample_text(corpus: str, encoding: str = "utf-8", text_key: str = "text") -> Iterator[str]:
-    return sample_sentences(open_sources(corpus, Reading(encoding=encoding, text_key=text_key)))
+def sample_text(
+    corpus: str, encoding: str = "utf-8", text_key: str = "text", characters: int | None = None
+) -> Iterator[str]:
+    """`sample_sentences` of a corpus by its name, or a sample of that many `characters`."""
+    sources = open_sources(corpus, Reading(encoding=encoding, text_key=text_key))
+    return itertools.chain.from_iterable(passages(sources, characters or SAMPLE_CHARACTERS))
 
 
 def _items(name: str, reading: Reading, selection: Selection) -> Sequence[Readable]:
@@ -211,8 +216,9 @@ def _items(name: str, reading: Reading, selection: Selection) -> Sequence[Readab
     if evaluation_files and selection is Selection.SCORING:
         log.info("Of %s, only the test or validation text is read: %s.", name, some(evaluation_files, 3))
         sizes = {path: sizes[path] for path in evaluation_files}
-    elif evaluation_files and selection is Selection.TRAINING:
-        log.info("Left out of %s, as test or validation text: %s. %s", name, some(evaluation_files, 3), _TO_READ_ALL)
+    elif evaluation_files and selection is not Selection.ALL:
+        way_out = _TO_READ_ALL if selection is Selection.TRAINING else "To clean it too, name it by itself."
+        log.info("Left out of %s, as test or validation text: %s. %s", name, some(evaluation_files, 3), way_out)
         for path in evaluation_files:
             del sizes[path]
     return [(CompanionFile if path in companions else File)(path, size, reading) for path, size in sizes.items()]

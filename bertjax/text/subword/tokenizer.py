@@ -102,11 +102,11 @@ class Subword(Growable):
 
     @property
     def lowercases(self) -> bool:
-        return "A" not in self._normalize("A")
+        return "A" not in self.normalize("A")
 
     @property
     def strips_accents(self) -> bool:
-        return self._normalize("é").isascii()
+        return self.normalize("é").isascii()
 
     def encode(self, text: str) -> Encoding:
         encoded = self._library.encode(tokenizer_file.encodable(text), add_special_tokens=False)
@@ -147,14 +147,18 @@ class Subword(Growable):
         """BERT's words. The pieces cannot tell, since a word after a bracket or a line break has no mark."""
         return list(_PLAIN_WORDS.word_spans(text))
 
-    def _normalize(self, text: str) -> str:
+    def split_part(self, part: str) -> list[int]:
+        """Returns the ids of a stretch of normalised text, which is written as the pieces are."""
+        return [token.id for token in self._library.model.tokenize(part)]
+
+    def normalize(self, text: str) -> str:
         normalizer = self._library.normalizer
         return normalizer.normalize_str(text) if normalizer else text
 
     # Adding words. A new word is one piece where it follows a space, or anywhere in a script without spaces.
 
     def normalize_word(self, text: str) -> str:
-        word = self._normalize(tokenizer_file.encodable(text)).strip()
+        word = self.normalize(tokenizer_file.encodable(text)).strip()
         if word and (reason := self._why_never_a_piece(word)):
             raise UserError(f"{text.strip()!r:.80} can never be one token, as {reason}")
         return word
@@ -162,7 +166,7 @@ class Subword(Growable):
     def count_words(self, texts: Iterable[str]) -> Mapping[str, int]:
         words: collections.Counter[str] = collections.Counter()
         for plain, count in _PLAIN_WORDS.count_words(texts).items():
-            word = self._normalize(tokenizer_file.encodable(plain)).strip()
+            word = self.normalize(tokenizer_file.encodable(plain)).strip()
             if word and not self._why_never_a_piece(word):
                 words[word] += count
         return words
@@ -238,7 +242,7 @@ class Unigram(Subword):
         lowest = min(scores)
         scores += [lowest] * (len(pieces) - len(scores))
         for piece_id in new_ids:
-            old_ids = [token.id for token in self._library.model.tokenize(pieces[piece_id])]
+            old_ids = self.split_part(pieces[piece_id])
             old_score = sum(lowest if old_id == self.unk_id else scores[old_id] for old_id in old_ids)
             scores[piece_id] = max(old_score, lowest) + _SCORE_MARGIN * len(pieces[piece_id])
         return self.content["model"] | {"vocab": [list(entry) for entry in zip(pieces, scores, strict=True)]}
@@ -260,7 +264,7 @@ BYTE_OF_CHARACTER = _byte_of_character()
 def first_character(piece: str, byte_level: bool) -> str:
     """Returns the first character of the text that a piece spells.
 
-    Of the text that a piece spells. For a part of a character's bytes, it is the first that starts with them.
+    For a part of a character's bytes, it is the first that starts with them.
     """
     if not byte_level:
         return piece[:1].replace(METASPACE, " ")

@@ -231,15 +231,18 @@ class WordPiece(Growable):
         """Normalised text, with the pieces of each word joined."""
         return " ".join(self.tokens(ids)).replace(f" {CONTINUATION}", "")
 
-    def word_pieces(self, word: str) -> list[tuple[int, int, int]]:
-        """Greedy longest match, as (id, start, end). If any part fails, the whole word is unknown."""
+    def word_pieces(self, word: str, is_ending: bool = False) -> list[tuple[int, int, int]]:
+        """Greedy longest match, as (id, start, end). If any part fails, the whole word is unknown.
+
+        `is_ending` says that the text is only the end of a word.
+        """
         unknown = [(self.unk_id, 0, len(word))]
         if len(word) > MAX_WORD_CHARACTERS:
             return unknown
         pieces = []
         start = 0
         while start < len(word):
-            prefix = CONTINUATION if start else ""
+            prefix = CONTINUATION if start or is_ending else ""
             end = min(len(word), start + self._longest)
             while prefix + word[start:end] not in self.ids:
                 end -= 1
