@@ -70,6 +70,7 @@ def train(name: str, keys: dict[str, Any], workdir: pathlib.Path, compiled: path
     arguments = [sys.executable, "-m", "bertjax", "train", f"--config=configs/{name}.py", f"--workdir={workdir}"]
     arguments += [f"--config.{key}={value}" for key, value in keys.items()]
     environment = os.environ | ({"JAX_COMPILATION_CACHE_DIR": str(compiled)} if compiled else {})
+    environment.pop("TF_CPP_MIN_LOG_LEVEL", None)  # Importing JAX set it, and the command would take it for the user's.
     with workdir.with_suffix(".log").open("a") as log:
         if subprocess.run(arguments, env=environment, stdout=log, stderr=log).returncode:
             sys.exit(f"{workdir.name} failed; see {log.name}.")

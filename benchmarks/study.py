@@ -14,7 +14,7 @@ import subprocess
 import sys
 
 from bertjax.errors import EXIT_RETRY
-from bertjax.reporting import markup
+from bertjax.reporting import charts
 from bertjax.system import files
 from bertjax.training import metrics
 
@@ -111,10 +111,10 @@ def main() -> None:
         table.append(f"| {name} | {losses} | {' | '.join(scores)} |")
     masked = [name for name in results if "left-to-right" not in name]  # Its loss is of another task.
     lines = [
-        markup.Curve(name, results[name]["curve"], colour, dotted=True)
-        for name, colour in zip(masked, markup.COLOURS, strict=False)
+        charts.Curve(name, results[name]["curve"], colour, dotted=True)
+        for name, colour in zip(masked, charts.COLOURS, strict=False)
     ]
-    (flags.output / "study.svg").write_text(markup.line_chart("Held-out masked-LM loss", lines, legend=True))
+    (flags.output / "study.svg").write_text(charts.line_chart("Held-out masked-LM loss", lines, legend=True))
     (flags.output / "study.json").write_text(json.dumps(results, indent=2))
     (flags.output / "study.md").write_text("\n".join(table) + "\n")
     print("\n".join(table))

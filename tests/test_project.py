@@ -20,7 +20,7 @@ SOURCES = {
 }
 # Each of these may import only from itself and those before it. A command may import any of them.
 ORDER = (
-    "errors system text model data training interop objectives tasks inference probing pretraining finetuning "
+    "errors system text model data cleaning training interop objectives tasks inference probing pretraining finetuning "
     "planning reporting evaluating config task_config checking fitting extend"
 ).split()
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
@@ -29,7 +29,7 @@ FRAMEWORK_HOMES = {
     "flax": ("model.",),
     "orbax": ("training.checkpoints",),
     "ml_collections": ("config", "task_config"),
-    "torch": (),
+    "torch": ("interop.torch_files",),
     "transformers": (),
 }
 

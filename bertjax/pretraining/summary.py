@@ -206,7 +206,7 @@ def about_repeats(sources: Sequence[SourceTokens]) -> list[str]:
     names = [source.name for source, sketch in zip(sources, sketches, strict=True) if repeated.keys() & sketch]
     return [
         f"About {share:.0%} of the corpus's sentences are in it more than once ({', '.join(names)}), so the model "
-        "sees those more often than the rest. Unless you want that, remove the files or passages that overlap."
+        "sees those more often than the rest. Unless you want that, run `bertjax clean` on it first."
     ]
 
 

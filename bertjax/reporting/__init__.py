@@ -6,32 +6,13 @@ from collections.abc import Sequence
 from bertjax.errors import UserError
 from bertjax.inference.model import load
 from bertjax.interop import loader
-from bertjax.reporting import fine_tuned, markup, pretrained, runs, verdict
-from bertjax.reporting.markup import Html, tag
+from bertjax.reporting import fine_tuned, pretrained, runs, verdict
 from bertjax.reporting.runs import Run
-from bertjax.system import files
+from bertjax.system import files, markup
+from bertjax.system.markup import Html, tag
 
 _LEGEND = "Lines with dots are held-out data. A dashed rule ends a phase, and a dotted rule marks a restart."
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: white }
-body { max-width: 1480px; margin: 2em auto; padding: 0 1em }
-table { border-collapse: collapse; margin: .5em 0 }
-td, th { padding: .25em 1.2em .25em 0; text-align: left; vertical-align: top; overflow-wrap: break-word }
-td { max-width: 60em; unicode-bidi: plaintext; font-variant-numeric: tabular-nums }
-tr + tr { border-top: 1px solid #e5e5e5 }
-svg { max-width: 100%; height: auto }
-code { background: #eee; padding: 0 .3em }
-mark { background: #ffe9a8 }
-.count { display: block; min-width: 2.5em; padding: 0 .4em; text-align: right }
-.note { color: #666 }
-.warning { color: #a33 }
-"""
-_TITLE = "<title>bertjax report</title>"
-_HEAD = (
-    '<!doctype html><html lang="en"><meta charset="utf-8">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-    f'<meta name="viewport" content="width=device-width">{_TITLE}<style>{_STYLE}</style>\n'
-)
+_TITLE = "bertjax report"
 
 
 def write(workdirs: Sequence[str], output: str, data_path: str | None = None, baseline: str | None = None) -> None:
@@ -47,7 +28,7 @@ def write(workdirs: Sequence[str], output: str, data_path: str | None = None, ba
     if baseline and not pretraining:
         raise UserError("--baseline is for a pre-training run, and these are all fine-tuned. Leave it out.")
     other = verdict.NamedModel(baseline, load(baseline)) if baseline else None
-    body = [tag("h1", "bertjax report")]
+    body = [tag("h1", _TITLE)]
     for run in pretraining:
         body += verdict.section(run, other)
     body.append(_overview(found))
@@ -56,13 +37,13 @@ def write(workdirs: Sequence[str], output: str, data_path: str | None = None, ba
             body += [markup.note(_LEGEND), tag("div", runs.draw_curves(group))]
     for run in found:
         body += fine_tuned.section(run, data_path) if run.is_fine_tuning else pretrained.section(run)
-    page = _HEAD + markup.join(body, "\n") + "</html>\n"
-    files.write_bytes(output, page.encode(errors="backslashreplace"))  # JSON may hold a lone surrogate.
+    files.write_bytes(output, markup.page(_TITLE, body))
 
 
 def _refuse_other_file(output: files.Path) -> None:
     is_file = output.is_file() if files.is_remote(output) else os.path.isfile(output)  # Not a pipe or a device.
-    if is_file and files.has_content(output) and _TITLE.encode() not in files.read_range(output, 0, len(_HEAD)):
+    title, size = tag("title", _TITLE).encode(), len(markup.page(_TITLE, []))
+    if is_file and files.has_content(output) and title not in files.read_range(output, 0, size):
         raise UserError(f"{output} exists and is not a report, so it is left alone. Choose another --output.")
 
 

@@ -12,10 +12,10 @@ import numpy as np
 from bertjax.errors import UserError
 from bertjax.finetuning import scoring
 from bertjax.finetuning.outputs import BASELINES, RESULTS, RecordedRun
-from bertjax.reporting import markup, runs
-from bertjax.reporting.markup import Html, tag
+from bertjax.reporting import runs
 from bertjax.reporting.runs import Run
-from bertjax.system import files
+from bertjax.system import files, markup
+from bertjax.system.markup import Html, tag
 from bertjax.tasks import outcomes
 from bertjax.tasks.outcomes import Confusion, Outcomes, Scores, bootstrap_intervals
 from bertjax.tasks.splits import Splits

@@ -8,9 +8,10 @@ import numpy as np
 
 from bertjax.errors import UserError
 from bertjax.inference.model import Model
-from bertjax.reporting import markup
-from bertjax.reporting.markup import Html, tag
+from bertjax.reporting import charts
 from bertjax.reporting.runs import Run
+from bertjax.system import markup
+from bertjax.system.markup import Html, tag
 from bertjax.text.examples import Example, lay_out
 
 _HEADS_SHOWN = 4
@@ -80,7 +81,7 @@ def _attention(model: Model, example: Example) -> Iterator[Html]:
     for layer in sorted({0, layers // 2, layers - 1}):
         for head in range(min(heads, _HEADS_SHOWN)):
             title = f"Layer {layer + 1}, head {head + 1}"
-            yield Html(markup.heat_map(title, weights[layer, head], pieces))
+            yield Html(charts.heat_map(title, weights[layer, head], pieces))
 
 
 def _hidden_places(example: Example) -> list[int]:

@@ -10,9 +10,9 @@ from bertjax.errors import UserError
 from bertjax.inference.model import Model, load
 from bertjax.interop import huggingface
 from bertjax.pretraining import probes
-from bertjax.reporting import markup
-from bertjax.reporting.markup import Html
-from bertjax.system import files
+from bertjax.reporting import charts
+from bertjax.system import files, markup
+from bertjax.system.markup import Html
 from bertjax.training import metrics
 from bertjax.training.metrics import PLACE_KEYS
 
@@ -52,7 +52,7 @@ class Run:
     def trials(self) -> list["Run"]:
         """Returns the trials of a sweep that have started."""
         started = list(_runs_in(self.path / "trials"))
-        return [_read(path.name, path, colour) for path, colour in zip(started, itertools.cycle(markup.COLOURS))]
+        return [_read(path.name, path, colour) for path, colour in zip(started, itertools.cycle(charts.COLOURS))]
 
     @functools.cached_property
     def sweep(self) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def read(workdirs: Sequence[str]) -> list[Run]:
     names = [path.name for path in paths]
     if len(set(names)) < len(names) or not all(names):
         names = list(map(str, paths))
-    return [_read(*run) for run in zip(names, paths, itertools.cycle(markup.COLOURS))]
+    return [_read(*run) for run in zip(names, paths, itertools.cycle(charts.COLOURS))]
 
 
 def draw_curves(runs: Sequence[Run], with_loop: bool = True) -> Html:
@@ -117,7 +117,7 @@ def draw_curves(runs: Sequence[Run], with_loop: bool = True) -> Html:
         titles |= _OF_THE_LOOP
     marks = [mark for run in runs for mark in _marks(run)]
     drawn = (
-        markup.line_chart(heading, [line for run in runs for line in _lines(run, key)], marks)
+        charts.line_chart(heading, [line for run in runs for line in _lines(run, key)], marks)
         for key, heading in titles.items()
     )
     return markup.join(map(Html, drawn), "\n")
@@ -151,19 +151,19 @@ def _without_probes(run: Run) -> list[Line]:
     return [line for line in run.logged if not line["split"].startswith(probes.PREFIX)]
 
 
-def _lines(run: Run, key: str) -> Iterator[markup.Curve]:
+def _lines(run: Run, key: str) -> Iterator[charts.Curve]:
     """One for each split that has this metric. Where there are several, the held-out one stands out."""
     entries = [entry for entry in _without_probes(run) if isinstance(entry.get(key), int | float)]
     splits = dict.fromkeys(entry["split"] for entry in entries)
     for split in splits:
         points = [(entry["step"], entry[key]) for entry in entries if entry["split"] == split]
         faint = len(splits) > 1 and split not in HELD_OUT
-        yield markup.Curve(f"{run.name} {split}", points, run.colour, dotted=split != "train", faint=faint)
+        yield charts.Curve(f"{run.name} {split}", points, run.colour, dotted=split != "train", faint=faint)
 
 
-def _marks(run: Run) -> Iterator[markup.Mark]:
+def _marks(run: Run) -> Iterator[charts.Mark]:
     for before, after in itertools.pairwise(run.logged):
         if after["phase"] != before["phase"]:
-            yield markup.Mark(before["step"], f"{run.name}: phase {before['phase']} ends", run.colour, dashes="6 4")
+            yield charts.Mark(before["step"], f"{run.name}: phase {before['phase']} ends", run.colour, dashes="6 4")
     for start in metrics.read(run.path / metrics.STARTS)[1:]:
-        yield markup.Mark(start["step"], f"{run.name}: restarted at {start['step']}", run.colour, dashes="1 3")
+        yield charts.Mark(start["step"], f"{run.name}: restarted at {start['step']}", run.colour, dashes="1 3")

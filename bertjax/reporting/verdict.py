@@ -12,9 +12,10 @@ from bertjax.objectives.replaced_tokens import ReplacedTokens
 from bertjax.pretraining import batches, probes
 from bertjax.probing import bits
 from bertjax.probing.probe import Probe
-from bertjax.reporting import forecast, markup
-from bertjax.reporting.markup import Html, tag
+from bertjax.reporting import charts, forecast
 from bertjax.reporting.runs import Line, Run, metric_title
+from bertjax.system import markup
+from bertjax.system.markup import Html, tag
 from bertjax.tasks.outcomes import Compared, Interval, bootstrap_intervals
 from bertjax.training.metrics import PLACE_KEYS
 
@@ -194,10 +195,10 @@ def _chart(title: str, run: Run, lines: Sequence[Line], metric: str, levels: dic
         return Html()
     if points[0][0] == 0:
         levels = {"the starting model": points[0][1]} | levels
-    colours = [_GREY, *(colour for colour in markup.COLOURS if colour != run.colour)]
-    own = markup.Curve(run.name, points, run.colour, dotted=True)
+    colours = [_GREY, *(colour for colour in charts.COLOURS if colour != run.colour)]
+    own = charts.Curve(run.name, points, run.colour, dotted=True)
     flat = [
         dataclasses.replace(own, label=label, points=[(0, level), (points[-1][0], level)], colour=colour, dotted=False)
         for (label, level), colour in zip(levels.items(), colours, strict=False)
     ]
-    return Html(markup.line_chart(title, [own, *flat], legend=True))
+    return Html(charts.line_chart(title, [own, *flat], legend=True))

@@ -21,6 +21,10 @@ EXPIRE_SECONDS = 30.0
 log = logging.getLogger(__name__)
 
 
+class InUse(UserError):
+    """Another process holds the lock."""
+
+
 @dataclasses.dataclass
 class Held:
     """A lock in a bucket can be lost. That ends a command at once; a guest in another program learns of it here."""
@@ -37,8 +41,8 @@ def hold(folder: files.Path, held: Held | None = None) -> contextlib.AbstractCon
     return _lease(folder, held or Held()) if files.is_remote(folder) else _file_lock(folder)
 
 
-def _in_use(folder: files.Path, owner: str = "") -> UserError:
-    return UserError(f"Another trainer{owner} is running in {folder}. Stop it, or choose another --workdir.")
+def _in_use(folder: files.Path, owner: str = "") -> InUse:
+    return InUse(f"Another trainer{owner} is running in {folder}. Stop it, or choose another --workdir.")
 
 
 @contextlib.contextmanager

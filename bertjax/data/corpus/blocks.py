@@ -51,8 +51,14 @@ class TextBlock(abc.ABC):
     @abc.abstractmethod
     def starts_file(self) -> bool: ...
 
+    @property
     @abc.abstractmethod
-    def read(self) -> BlockText: ...
+    def may_continue(self) -> bool:
+        """Whether its first lines may belong to a document of the block before."""
+
+    @abc.abstractmethod
+    def read(self, keeps_paragraphs: bool = False) -> BlockText:
+        """Returns its sentences, or with `keeps_paragraphs` whole paragraphs in their place."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,8 +81,13 @@ class Lines(TextBlock):
     def starts_file(self) -> bool:
         return self.first_line == 1
 
-    def read(self) -> BlockText:
+    @property
+    def may_continue(self) -> bool:
+        return bool(self.context)
+
+    def read(self, keeps_paragraphs: bool = False) -> BlockText:
         form = self.form or _form_of_text(self.name, self._lines(self.content, self.first_line), self.reading)
+        form = dataclasses.replace(form, keeps_paragraphs=keeps_paragraphs)
         context = list(self._sentences(self.context, self.first_line - _count_lines(self.context), form))
         sentences = _following(context, self._sentences(self.content, self.first_line, form))
         if form.layout == "wiki" and self.ends_file and _ends_inside_a_document([*context, *sentences]):
@@ -111,9 +122,14 @@ class RowTexts(TextBlock):
     def starts_file(self) -> bool:
         return self.first_row == 0
 
-    def read(self) -> BlockText:
-        context = list(layouts.from_records(_decoded(self.context, self.name), self.form))
-        sentences = layouts.from_records(_decoded(self.texts, self.name), self.form)
+    @property
+    def may_continue(self) -> bool:
+        return bool(self.context)
+
+    def read(self, keeps_paragraphs: bool = False) -> BlockText:
+        form = dataclasses.replace(self.form, keeps_paragraphs=keeps_paragraphs)
+        context = list(layouts.from_records(_decoded(self.context, self.name), form))
+        sentences = layouts.from_records(_decoded(self.texts, self.name), form)
         return BlockText(self.form.layout, _following(context, sentences))
 
 

@@ -67,6 +67,7 @@ class Form:
     records_are_lines: bool = False  # As when a text file was made into a table, a line a row.
     wrap_width: int = 0  # Of hard-wrapped lines, which are to be joined.
     is_guess: bool = False  # Whether the layout was told from the first lines, and so may not hold for all.
+    keeps_paragraphs: bool = False  # Whether readers yield whole paragraphs, in place of their sentences.
 
     @property
     def documents_span_lines(self) -> bool:
@@ -123,9 +124,9 @@ def form_of_records(texts: Iterable[str], kind: str, asked: str) -> Form:
 def from_lines(lines: Iterable[str], form: Form) -> Iterator[str]:
     lines = (line.strip() for line in lines)
     if form.layout == "sentences":
-        return _split_any_paragraphs(lines) if form.is_guess else iter(lines)
+        return _split_any_paragraphs(lines) if form.is_guess and not form.keeps_paragraphs else iter(lines)
     if form.layout == "documents":
-        return from_texts(lines)
+        return from_texts(lines, form.keeps_paragraphs)
     if form.layout == "wiki":
         lines = _without_tags(lines)
     if form.layout == "wikitext":
@@ -134,7 +135,7 @@ def from_lines(lines: Iterable[str], form: Form) -> Iterator[str]:
         lines = _unwrap(lines, form.wrap_width)
     if form.layout == "book":  # Its blank lines only end paragraphs.
         lines = filter(None, lines)
-    return _split(lines)
+    return iter(lines) if form.keeps_paragraphs else _split(lines)
 
 
 def from_records(texts: Iterable[str], form: Form) -> Iterator[str]:
@@ -143,17 +144,18 @@ def from_records(texts: Iterable[str], form: Form) -> Iterator[str]:
     elif form.layout in ("sentences", "wrapped"):  # These say how the lines inside each document are read.
         for text in texts:
             lines = text.split("\n")
-            yield from filter(None, from_lines(lines, form_of_lines(lines, form.layout)))
+            own = dataclasses.replace(form_of_lines(lines, form.layout), keeps_paragraphs=form.keeps_paragraphs)
+            yield from filter(None, from_lines(lines, own))
             yield BREAK
     else:
-        yield from from_texts(texts)
+        yield from from_texts(texts, form.keeps_paragraphs)
 
 
-def from_texts(texts: Iterable[str]) -> Iterator[str]:
+def from_texts(texts: Iterable[str], keeps_paragraphs: bool = False) -> Iterator[str]:
     """Yields the sentences of texts. Each text is a document, and each of its lines a paragraph."""
     for text in texts:
-        for paragraph in text.split("\n"):
-            yield from scripts.split_sentences(paragraph)
+        paragraphs = filter(None, text.split("\n"))
+        yield from filter(None, map(str.strip, paragraphs)) if keeps_paragraphs else _split(paragraphs)
         yield BREAK
 
 

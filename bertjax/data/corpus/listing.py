@@ -33,6 +33,8 @@ _EVALUATION_SPLIT = re.compile(rf"(?<![a-z])({'|'.join(_EVALUATION_NAMES)})(?![a
 _ONLY_EVALUATION_SPLIT = re.compile(rf"{_EVALUATION_SPLIT.pattern}([-_\d]|of)*(\..*)?")
 _WILDCARD = re.compile(r"[*?\[]")
 MARKER = ".bertjax"
+# In a folder that `clean` writes: its first file, the documents that it kept, samples of the rest, and its last file.
+CLEANING, CLEANED, DROPPED_PAGE, CLEANING_REPORT = ".cleaning.json", "documents", "dropped.html", "report.json"
 
 # The first release wrote no marker, so its folders are known by what is in them.
 _OWN_ENTRY = re.compile(rf"{re.escape(MARKER)}|starts\.jsonl|(tokens|records)-[0-9a-f]{{16}}-.+|vocab-[0-9a-f]{{16}}")
@@ -156,9 +158,19 @@ def _walk(path: files.Path, depth: int = 0, for_scoring: bool = False) -> Iterat
     if depth == 0 and is_own(children):
         raise UserError(f"The corpus {path} is a workdir or a token store. Name the folder that holds the text.")
     if not _is_own(path, children):
-        for child in _saved_data(path, children, for_scoring) or children:
+        for child in _cleaned(path, children) or _saved_data(path, children, for_scoring) or children:
             if not _is_hidden(child):
                 yield from _walk(child, depth + 1, for_scoring)
+
+
+def _cleaned(folder: files.Path, children: list[files.Path]) -> list[files.Path]:
+    """Returns the documents of a folder that `clean` wrote, without its report and its page of what it dropped."""
+    names = {child.name for child in children}
+    if CLEANING in names and CLEANING_REPORT not in names:
+        raise UserError(f"`bertjax clean` has not finished {folder}. Run it again, or run its other shares.")
+    if not names >= {CLEANED, CLEANING_REPORT, DROPPED_PAGE}:  # A copy of the folder may lack its hidden file.
+        return []
+    return [child for child in children if child.name not in (CLEANING_REPORT, DROPPED_PAGE)]
 
 
 def _saved_data(folder: files.Path, children: list[files.Path], for_scoring: bool) -> list[files.Path]:

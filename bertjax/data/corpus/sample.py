@@ -11,13 +11,14 @@ import logging
 import math
 import random
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bertjax.data.corpus import blocks
 from bertjax.data.corpus.blocks import Readable, TextBlock
 
 Passage = list[str]
+Cut = Callable[[TextBlock], Iterable[Passage]]  # Cuts a block into what is drawn.
 _MOST_FILES = 200  # Of those large enough to give that share of the sample alone.
 _MOST_OF_A_BLOCK = 0.1  # The share that is taken of a block, if the file has enough of them.
 _PASSAGE_CHARACTERS = 4000
@@ -39,7 +40,7 @@ def passages(items: Sequence[Readable], characters: int) -> Iterator[Passage]:
     random.Random(0).shuffle(shuffled)
     whole = _whole(shuffled, characters)
     left = characters
-    for passage in _drawn(shuffled, characters) if whole is None else whole:
+    for passage in drawn(shuffled, characters, _passages_of) if whole is None else whole:
         kept = []
         for sentence in passage:
             if left > 0:
@@ -67,14 +68,15 @@ def _whole(items: Sequence[Readable], characters: int) -> list[Passage] | None:
     return list(filter(None, documents))
 
 
-def _drawn(items: Sequence[Readable], size: int) -> Iterator[Passage]:
+def drawn(items: Sequence[Readable], size: int, cut: Cut) -> Iterator[Passage]:
+    """Yields about `size` bytes of what `cut` makes of blocks from all over the items."""
     draws = list(_draw_files(items, size))
     if (to_read := sum(draw.item.size for draw in draws)) > _SLOW_BYTES:
         log.info(f"Reading {to_read / 1e9:,.0f} GB of the corpus, for a sample from all over it.")
     stop = threading.Event()
     with concurrent.futures.ThreadPoolExecutor(_THREADS) as threads:
         try:
-            for found in threads.map(lambda draw: _draw_passages(draw, stop), draws):
+            for found in threads.map(lambda draw: _draw_passages(draw, cut, stop), draws):
                 yield from found
         finally:
             stop.set()
@@ -95,15 +97,15 @@ def _draw_files(items: Sequence[Readable], size: int) -> Iterator[_Draw]:
             yield _Draw(item, share, seed=number)
 
 
-def _draw_passages(draw: _Draw, stop: threading.Event) -> list[Passage]:
+def _draw_passages(draw: _Draw, cut: Cut, stop: threading.Event) -> list[Passage]:
     rng = random.Random(draw.seed)
     all_blocks = itertools.takewhile(lambda _: not stop.is_set(), draw.item.blocks())
-    drawn = _draw_blocks(all_blocks, math.ceil(draw.size / (_MOST_OF_A_BLOCK * blocks.BLOCK_BYTES)), rng)
-    rate = draw.size / max(sum(block.size for block in drawn), 1)
+    chosen = _draw_blocks(all_blocks, math.ceil(draw.size / (_MOST_OF_A_BLOCK * blocks.BLOCK_BYTES)), rng)
+    rate = draw.size / max(sum(block.size for block in chosen), 1)
     taken = []
     owed = 0.0
-    for block in drawn:
-        found = list(_passages_of(block.read().sentences))
+    for block in chosen:
+        found = list(cut(block))
         rng.shuffle(found)
         owed += rate * block.size
         while found and owed > 0:
@@ -114,19 +116,19 @@ def _draw_passages(draw: _Draw, stop: threading.Event) -> list[Passage]:
 
 def _draw_blocks(all_blocks: Iterable[TextBlock], count: int, rng: random.Random) -> list[TextBlock]:
     """Draws blocks by reservoir sampling, since their number is not known ahead."""
-    drawn: list[TextBlock] = []
+    chosen: list[TextBlock] = []
     for number, block in enumerate(all_blocks):
         if number < count:
-            drawn.append(block)
+            chosen.append(block)
         elif (place := rng.randrange(number + 1)) < count:
-            drawn[place] = block
-    return drawn
+            chosen[place] = block
+    return chosen
 
 
-def _passages_of(sentences: Iterable[str]) -> Iterator[Passage]:
+def _passages_of(block: TextBlock) -> Iterator[Passage]:
     passage: Passage = []
     characters = 0
-    for sentence in sentences:
+    for sentence in block.read().sentences:
         if passage and (not sentence or characters >= _PASSAGE_CHARACTERS):
             yield passage
             passage, characters = [], 0

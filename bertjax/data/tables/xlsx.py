@@ -126,6 +126,14 @@ class _Scanner:
             self.notes.formulas.setdefault(self._number, []).append(self._column - 1)
 
 
+def all_values(source: TableSource) -> Iterator[Any]:
+    """Yields the value of every cell of every sheet."""
+    with _opened(source) as (workbook, _):
+        for sheet in workbook.worksheets:
+            for row in _sheet_rows(sheet):
+                yield from row.values
+
+
 def check_fits(own: CopiedColumns) -> None:
     """Refuses input that a sheet cannot hold, before the model runs."""
     _check_sheet_size(own.row_count + 1, len(own.columns))

@@ -1,9 +1,8 @@
-"""Pieces of HTML, and charts as SVG. Any plain text is escaped here, and only `Html` goes in as it is."""
+"""Charts as SVG. Any text in them is escaped here."""
 
 import dataclasses
-import html
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from html import escape
 
 import numpy as np
@@ -13,34 +12,6 @@ _WIDTH, _HEIGHT = 480, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 16, 30, 36  # Margins.
 _LEGEND_WIDTH = 170
 _MOST_POINTS = 600
-
-
-class Html(str):
-    """Markup that is safe to put in the page."""
-
-
-def join(parts: Iterable[str], separator: str = "") -> Html:
-    return Html(separator.join(part if isinstance(part, Html) else html.escape(part) for part in parts))
-
-
-def tag(name: str, *children: str, css_class: str = "", style: str = "") -> Html:
-    attributes = {"class": css_class, "style": style}
-    written = "".join(f' {key}="{html.escape(value)}"' for key, value in attributes.items() if value)
-    return Html(f"<{name}{written}>{join(children)}</{name}>")
-
-
-def note(text: str) -> Html:
-    return tag("p", text, css_class="note")
-
-
-def warning(text: str) -> Html:
-    return tag("p", text, css_class="warning")
-
-
-def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> Html:
-    heading = [tag("th", title) for title in header]
-    body = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
-    return tag("table", tag("tr", *heading), *body) if heading else tag("table", *body)
 
 
 @dataclasses.dataclass(frozen=True)
