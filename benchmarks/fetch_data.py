@@ -1,4 +1,4 @@
-"""Downloads the public data that the guides and benchmarks use, about 150 MB.
+"""Downloads the public data that the guides and benchmarks use, about 200 MB.
 
     python benchmarks/fetch_data.py DATA [SET ...]
 
@@ -12,12 +12,14 @@ import http.client
 import io
 import json
 import pathlib
+import random
 import re
 import sys
 import tempfile
 import urllib.request
 import zipfile
 from collections.abc import Callable
+from xml.etree import ElementTree
 
 Get = Callable[[str], bytes]  # Downloads an address, given without "https://".
 Files = dict[str, bytes]  # By their paths within a set's folder.
@@ -116,7 +118,34 @@ def ncbi_disease(get: Get) -> Files:
     return files
 
 
-_FETCHES = (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah, blimp, ncbi_disease)
+def german(get: Get) -> Files:
+    """Novels of ELTeC (public domain), the GSD treebank by its annotators (CC BY-SA), and CLAMS's pairs (Apache-2.0).
+
+    The manual's figures were measured on another extraction of these novels, and another sample of the pairs.
+    """
+    files = {}
+    for number in range(1, 32):
+        novel = ElementTree.fromstring(get(f"{_GITHUB}/COST-ELTeC/ELTeC-deu/master/level1/DEU{number:03}.xml"))
+        chapters = [
+            "\n".join(" ".join("".join(paragraph.itertext()).split()) for paragraph in part.findall("{*}p"))
+            for part in novel.findall("{*}text/{*}body//*[{*}p]")
+        ]
+        name = "unseen" if number == 24 else f"novels/DEU{number:03}"
+        files[f"{name}.txt.bz2"] = bz2.compress("\n\n".join(chapters).encode())
+    for name in ("de_gsd-ud-dev.conllu", "de_gsd-ud-test.conllu"):
+        files[f"{name}.gz"] = gzip.compress(get(f"{_GITHUB}/UniversalDependencies/UD_German-GSD/master/{name}"))
+    lines = []
+    for (
+        kind
+    ) in "long_vp_coord obj_rel_across_anim obj_rel_within_anim prep_anim simple_agrmt subj_rel vp_coord".split():
+        listed = get(f"{_GITHUB}/aaronmueller/clams/master/de_evalset/{kind}.txt").decode()
+        pairs = re.findall(r"^True\t(.*)\nFalse\t(.*)", listed, re.MULTILINE)
+        for good, bad in random.Random(0).sample(pairs, min(len(pairs), 150)):
+            lines.append(json.dumps({"sentence_good": good, "sentence_bad": bad, "UID": kind}) + "\n")
+    return files | {"agreement.jsonl.gz": gzip.compress("".join(lines).encode())}
+
+
+_FETCHES = (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah, blimp, ncbi_disease, german)
 SETS = {fetch.__name__.replace("_", "-"): fetch for fetch in _FETCHES}
 
 

@@ -17,12 +17,15 @@ from bertjax.system import files
 from bertjax.training import metrics
 
 METRIC = "masked_lm_loss"
+BERTS_BLOCK = {"model.rotary": False, "model.gated": False, "model.intermediate_bias": True, "model.hidden_act": "gelu"}
+TINY = BERTS_BLOCK | {"model.num_hidden_layers": 2, "model.hidden_size": 128, "model.intermediate_size": 512}
+TINY |= {"learning_rate": 2.5e-3, "batch_size": 32, "phases.1.share": 0.22, "phases.2.share": 0.03}
 SMALL = {"data.vocab_size": 1024, "model.hidden_size": 64, "model.intermediate_size": 192}
 RUNS: dict[str, tuple[str, int, dict[str, Any]]] = {
-    "muon": ("laptop", 720, {"batch_size": 32}),
+    "muon": ("laptop", 720, TINY),
     "modern": ("modern_tiny", 720, {"batch_size": 16}),
-    "adam": ("laptop", 720, {"batch_size": 32, "optimizer.name": "adamw", "decay": "linear", "wire_heads": False}),
-    "small-wired": ("laptop", 2400, SMALL | {"batch_size": 32}),
+    "adam": ("laptop", 720, TINY | {"optimizer.name": "adamw", "decay": "linear", "wire_heads": False}),
+    "small-wired": ("laptop", 2400, TINY | SMALL),
     "small-modern": ("modern_tiny", 2400, SMALL | {"batch_size": 16}),
 }
 

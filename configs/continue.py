@@ -3,7 +3,8 @@
     python -m bertjax.train --config configs/continue.py --config.init=MODEL --config.data.corpus=CORPUS
 
 The steps and the batch follow the corpus's size. The objective, the masks, the optimizer and the rate follow the
-model's family. The log gives each value, and a key that you set is left alone. See docs/pre-training.md.
+model's family. After `bertjax vocab --replace` the last two are Muon and a far higher rate.
+The log gives each value, and a key that you set is left alone. See docs/pre-training.md.
 Held-out loss is also measured before the first step, and a model that ends worse than it began is not written.
 """
 

@@ -28,6 +28,11 @@ def content_of(name):
             for member in ("data/b.jsonl", "data/a.jsonl", "raw_results/data/c.jsonl"):
                 archive.writestr(f"blimp-master/{member}", "\n".join([member] * 40))
         return packed.getvalue()
+    if name.startswith("DEU"):
+        chapter = "<div><head>I</head><p>Ein\n  <hi>Haus</hi>.</p><p>Ja.</p></div>"
+        return f'<TEI xmlns="tei"><p>About</p><text><body><div>{chapter * 2}</div></body></text></TEI>'.encode()
+    if name == "simple_agrmt.txt":
+        return b"True\ter lacht\nFalse\ter lachen\n"
     if name.startswith("NCBI"):
         return b"\n7|t|On gout.\n7|a|A | B.\n7\t3\t7\tgout\tModifier\tD1\n\n8|t|None.\n8|a|Here.\n"
     if name.endswith(".json"):
@@ -71,6 +76,8 @@ def test_each_set_is_laid_out_as_the_benchmarks_read_it(server, tmp_path):
     assert (data / "multilingual/hi.txt").read_text().startswith("0a\n0b\n\n1a\n")
     pairs = gzip.decompress((data / "blimp/blimp.jsonl.gz").read_bytes())
     assert pairs == b"data/a.jsonl\n" * 30 + b"data/b.jsonl\n" * 30
+    assert bz2.decompress((data / "german/unseen.txt.bz2").read_bytes()) == b"Ein Haus.\nJa.\n\nEin Haus.\nJa."
+    assert json.loads(gzip.decompress((data / "german/agreement.jsonl.gz").read_bytes()))["sentence_bad"] == "er lachen"
     abstracts = gzip.decompress((data / "ncbi-disease/dev.jsonl.gz").read_bytes()).splitlines()
     assert json.loads(abstracts[0]) == {"id": "7", "text": "On gout. A | B.", "label": [[3, 7, "Disease"]]}
     assert not list(tmp_path.rglob("outside"))

@@ -1,12 +1,14 @@
 """Gives a model a vocabulary that is learned from a corpus: what `bertjax vocab --replace` does."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 
 from bertjax.errors import UserError
-from bertjax.interop import loader, piece_rows, publish
+from bertjax.interop import loader, piece_rows, publish, similar_pieces
 from bertjax.interop.bundle import Bundle, Change
 from bertjax.interop.piece_rows import Mix
 from bertjax.text import kinds, rebuilding
@@ -16,6 +18,8 @@ from bertjax.text.tokenizer import BERT_TOKENS, UNUSED
 from bertjax.text.tokenizer_kind import Casing
 
 REPLACED = "Vocabulary replaced"  # The title of this change in a model's history.
+_ENOUGH_USES = 10  # To say what a piece's neighbours are.
+_ENOUGH_SHARED = 10
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +30,7 @@ def write_replaced(model: str, output: str, read_texts: ReadTexts, size: int, ca
     _check_size(bundle, size)
     sentences = list(read_texts())
     tokenizer = learn_for(bundle, sentences, size, casing)
-    replaced = transplant(bundle, tokenizer, mean_of_old_pieces(bundle, tokenizer))
+    replaced = transplant(bundle, tokenizer, mix_of_similar_pieces(bundle, tokenizer, sentences))
     publish.write(replaced, output)
     _report(bundle, replaced, sentences, output)
 
@@ -59,6 +63,39 @@ def mean_of_old_pieces(bundle: Bundle, tokenizer: Rebuildable) -> Mix:
     spell = rebuilding.speller(old)
     old_ids = [reserved.get(piece) or spell(rebuilding.spelling(tokenizer, piece)) for piece in tokenizer.pieces]
     return piece_rows.means_of(old_ids, len(old))
+
+
+def is_shared(bundle: Bundle, tokenizer: Rebuildable) -> np.ndarray:
+    """Returns bool [pieces]: whether the model has each of the tokenizer's pieces already."""
+    old = rebuilding.rebuildable(bundle.tokenizer)
+    spellings = {rebuilding.spelling(old, piece) for piece in old.pieces}
+    return np.array([rebuilding.spelling(tokenizer, piece) in spellings for piece in tokenizer.pieces])
+
+
+def mix_of_similar_pieces(bundle: Bundle, tokenizer: Rebuildable, sentences: Sequence[str]) -> Mix:
+    """Returns the mix in which a new piece is made of the shared ones that have the same neighbours in the corpus.
+
+    A piece that is too rare for that is the mean of its old pieces. docs/results.md compares the two.
+    """
+    mean = mean_of_old_pieces(bundle, tokenizer)
+    ids = np.concatenate(list(piece_rows.encode(tokenizer, sentences)))
+    is_common = (np.bincount(ids, minlength=len(tokenizer)) >= _ENOUGH_USES) & ~tokenizer.is_special
+    is_common[tokenizer.unk_id] = False
+    shared = is_shared(bundle, tokenizer)
+    known, new = np.flatnonzero(is_common & shared), np.flatnonzero(is_common & ~shared)
+    if len(known) < _ENOUGH_SHARED or not len(new):
+        return mean
+    vectors = similar_pieces.vectors_of(ids, len(tokenizer))
+    mixed = similar_pieces.weights(vectors[new], vectors[known]) @ mean[known]
+    rows = np.arange(len(tokenizer))
+    rows[new] = len(tokenizer) + np.arange(len(new))
+    return scipy.sparse.vstack([mean, mixed], format="csr")[rows]
+
+
+def is_untrained(bundle: Bundle) -> bool:
+    """Whether a model's history has no training since its vocabulary was replaced."""
+    since = itertools.takewhile(lambda change: change.tokens is None, reversed(bundle.history.changes))
+    return any(change.title == REPLACED for change in since)
 
 
 def transplant(bundle: Bundle, tokenizer: Rebuildable, mix: Mix) -> Bundle:

@@ -12,7 +12,7 @@ from typing import Any
 
 from bertjax.data.sampling.examples import LABELLED_KINDS, PAIR_KINDS
 from bertjax.errors import UserError
-from bertjax.interop import hub
+from bertjax.interop import hub, replace_vocab
 from bertjax.interop.bundle import Bundle
 from bertjax.objectives.replaced_tokens import GENERATOR
 from bertjax.pretraining.recipe import Settings
@@ -45,6 +45,12 @@ _USUAL_RATE, _USUAL_BATCH = 2e-5, 32
 _FAMILY_RATES = {"roberta": 4e-5, "xlm-roberta": 4e-5, "camembert": 4e-5}
 _LARGE_WIDTH = 1024  # A model this wide gets half the rate.
 
+# After `vocab --replace` a model has far more to learn. The rate was chosen on BERT-Tiny, whose width is 128, and falls
+# with the width, to 5e-4 at Base. ModernBERT's adaptations to other languages used from 2e-4 to 5e-4 there.
+_NEW_VOCABULARY_KEYS = {"optimizer.name": "muon", "optimizer.beta2": 0.98}
+_NO_DROPOUT = {"model.hidden_dropout_prob": 0.0, "model.attention_probs_dropout_prob": 0.0}
+_NEW_VOCABULARY_RATE, _ITS_WIDTH = 3e-3, 128
+
 _EPOCHS = 3
 _SMALLEST_BATCH, _LARGEST_BATCH = 8, 256
 _ENOUGH_STEPS = 1000  # The batch grows only while the run keeps this many.
@@ -70,6 +76,12 @@ def with_recipe_of(
     own = {name: value for name, value in _FAMILY_KEYS.get(start.family or "", {}).items() if name in settings.unset}
     if not settings.unset >= _MASK_SHARES:
         own = {name: value for name, value in own.items() if name not in _MASK_SHARES}
+    if key == "init" and replace_vocab.is_untrained(start):
+        faster = {name: value for name, value in _NEW_VOCABULARY_KEYS.items() if name in settings.unset}
+        if "learning_rate" in settings.unset or faster:  # Only continue.py leaves those to the run.
+            faster |= {name: value for name, value in _NO_DROPOUT.items() if name not in settings.chosen_by_user}
+        own = {name: value for name, value in own.items() if name not in faster}
+        settings = _with_logged(settings, faster, "For init's new vocabulary")
     return _with_logged(settings, values | own, f"As {key} was trained")
 
 
@@ -86,6 +98,10 @@ def sized_for(settings: Settings, start: Bundle, tokens: float | None, devices: 
             settings = _with_logged(settings, {"steps": _steps(settings, tokens)}, reason)
     if "learning_rate" not in settings.unset:
         return settings
+    if replace_vocab.is_untrained(start):
+        rate = _NEW_VOCABULARY_RATE * min(_ITS_WIDTH / start.config.hidden_size, 1)
+        rate *= min(math.sqrt(settings.batch_size / _USUAL_BATCH), 1)
+        return _with_logged(settings, {"learning_rate": float(f"{rate:.2g}")}, "For init's new vocabulary and width")
     rate = _FAMILY_RATES.get(start.family or "", _USUAL_RATE) * math.sqrt(settings.batch_size / _USUAL_BATCH)
     if start.config.hidden_size >= _LARGE_WIDTH:
         rate /= 2

@@ -1,5 +1,6 @@
 """Each guide's commands, as written, on the public data that it describes. The pod's are in tests/launch."""
 
+import bz2
 import csv
 import json
 import shutil
@@ -34,11 +35,12 @@ def scores_in(printed):
 
 
 def test_a_bert_for_a_new_language(shared, tmp_path):
-    (tmp_path / "corpus").mkdir()
-    shutil.copy(shared / "data/multilingual/hi.txt", tmp_path / "corpus")
-    guides.run("new-language.md", tmp_path)
-    *_, last = support.metrics(tmp_path / "runs/hindi", "eval")
-    assert last["masked_lm_loss"] < json.loads((tmp_path / "runs/hindi/corpus.json").read_text())["unigram_loss"]
+    shutil.copytree(shared / "data/german/novels", tmp_path / "corpus")
+    (tmp_path / "unseen.txt").write_bytes(bz2.decompress((shared / "data/german/unseen.txt.bz2").read_bytes()))
+    scores = scores_in(guides.run("new-language.md", tmp_path)[3])
+    assert scores["bits_per_byte"] < scores["baseline_bits_per_byte"]
+    *_, last = support.metrics(tmp_path / "runs/german", "eval")
+    assert last["masked_lm_loss"] < json.loads((tmp_path / "runs/german/corpus.json").read_text())["unigram_loss"]
 
 
 def test_adapting_a_model_to_a_field(shared, tmp_path):

@@ -15,7 +15,9 @@ from bertjax.interop import huggingface, loader, names, piece_rows, replace_voca
 from bertjax.interop.bundle import Embedding, SavedTask
 from bertjax.system import files
 from bertjax.text import kinds, rebuilding
+from bertjax.text.tokenizer import BERT_TOKENS
 from bertjax.text.tokenizer_kind import Casing
+from bertjax.text.wordpiece.tokenizer import Normalizer, WordPiece
 
 ENGLISH = "the mill stands by a river in London and Anna walked talking kindly quickly rivers under hand".split()
 GERMAN = "die Mühle steht an dem Fluss in London und Anna ging sprechend über Flüsse unter Hand stand".split()
@@ -82,6 +84,18 @@ def test_a_replaced_model_keeps_shared_rows_and_needs_fewer_pieces(kind, model_w
     )
     np.testing.assert_array_equal(old_rows, new_rows)
     assert_only_the_vocabulary_differs(old, new)
+
+
+def test_a_new_piece_starts_from_the_shared_ones_that_have_its_neighbours(model_with):
+    """Each of twelve shared words has a twin in the new language, which stands in the same frame."""
+    shared, frames = ENGLISH[:12], [f"{letter}{letter}" for letter in "abcdefghiklm"]
+    twins = [f"{word[::-1]}ö" for word in shared]
+    texts = [f"{frame} {word} {frame}" for frame, *pair in zip(frames, shared, twins, strict=True) for word in pair]
+    old = model_with(WordPiece([*BERT_TOKENS, *shared], Normalizer(False, False)))
+    new = WordPiece([*BERT_TOKENS, *shared, *twins, *frames], Normalizer(False, False))
+    mix = replace_vocab.mix_of_similar_pieces(old, new, random.Random(0).choices(texts, k=2000)).toarray()
+    np.testing.assert_allclose(mix.sum(axis=1), 1, atol=1e-6)
+    assert old.tokenizer.tokens(mix[new.encode(" ".join(twins)).ids].argmax(axis=1)) == shared
 
 
 def test_an_ending_is_spelled_as_an_ending_and_a_word_as_a_word(kind):

@@ -11,12 +11,12 @@ from support import objectives
 
 from bertjax.config import pretraining
 from bertjax.errors import UserError
-from bertjax.interop import huggingface, loader
-from bertjax.interop.bundle import Bundle
+from bertjax.interop import huggingface, loader, replace_vocab
+from bertjax.interop.bundle import Bundle, Change, History
 from bertjax.model.config import ModelConfig
 from bertjax.pretraining import continuing
 from bertjax.pretraining.continuing import with_recipe_of
-from bertjax.pretraining.inputs import open_inputs
+from bertjax.pretraining.inputs import open_inputs, resolve_model
 from bertjax.training.workdir import Workdir
 
 
@@ -59,6 +59,22 @@ def test_the_masks_and_the_optimizer_follow_the_family_unless_the_user_chose_the
     assert found("modernbert", masking__rate=0.2, optimizer__name="lamb") == ("lamb", 0.2, 1, 0.8)
     assert found("albert") == ("bert_adam", 0.15, 3, 0.8)
     assert found("electra")[-1] == 0.85 and found("electra", masking__keep=0.1)[-1] == 0.8
+
+
+def test_a_new_vocabulary_gets_muon_and_a_high_rate_until_it_has_been_trained():
+    def found(*changes, width=768, **keys):
+        config = ModelConfig(hidden_size=width, num_attention_heads=2)
+        start = Bundle(config, support.TOKENIZER, family="roberta", history=History(changes=changes))
+        settings = continuing.sized_for(with_recipe_of(asked(batch_size=32, **keys), start), start, tokens=1e7)
+        dropout = resolve_model(settings, config, config.vocab_size).hidden_dropout_prob
+        assert dropout == (0 if replace_vocab.is_untrained(start) else 0.1)
+        return settings.run.optimizer.name, settings.as_written["learning_rate"]
+
+    replaced = Change(replace_vocab.REPLACED)
+    assert found(replaced, width=128) == ("muon", 3e-3)
+    assert found(replaced) == found(replaced, Change("Trimmed")) == ("muon", 5e-4)
+    assert found(replaced, learning_rate=1e-4) == ("muon", 1e-4)
+    assert found(replaced, Change("Pre-training", tokens=1000)) == found() == ("adamw", 4e-5)
 
 
 def test_a_discriminator_goes_on_with_replaced_tokens_and_its_own_generator(tmp_path):
