@@ -42,7 +42,8 @@ CHOSEN_ON = 30  # BLiMP's first paradigms. The recipe was not chosen on the othe
 class Model(NamedTuple):
     config: str  # Empty if there is nothing to pre-train.
     keys: dict[str, Any]
-    is_timed_to_match: bool = False  # It gets as many steps as take --minutes, and one seed of the tasks with one rate.
+    is_timed_to_match: bool = False  # It gets as many steps as take --minutes, and only the tasks with one rate.
+    seeds: int = 3  # Of fine-tuning, on those tasks.
 
 
 AT_STEP_0 = {"steps": 3, "learning_rate": 0.0}
@@ -51,8 +52,8 @@ STUDENT = {"model.num_hidden_layers": 1, "batch_size": 16, "phases.1.length": 12
 MODELS = {
     "record": Model("laptop", {}),
     "second-seed": Model("laptop", {"seed": 1}),
-    "untrained": Model("laptop", AT_STEP_0 | {"wire_heads": False}),
-    "only-wired": Model("laptop", AT_STEP_0),
+    "untrained": Model("laptop", AT_STEP_0 | {"wire_heads": False}, seeds=1),
+    "only-wired": Model("laptop", AT_STEP_0, seeds=1),
     "bert-tiny": Model("", {}),
     "tf-idf": Model("", {}),
     "electra": Model("laptop", NO_PAIRS | {"objective": "replaced_tokens", "generator.width": 0.5}, True),
@@ -144,11 +145,12 @@ def judge(name: str, start: str, title: str, flags: argparse.Namespace) -> str:
         return f"{100 * statistics.mean(task.tf_idf(splits['train'], file) for file in scored):.1f}"
 
     def at(rate: float, seed: int) -> dict[str, float]:
-        keys = {f"data.{split}": file for split, file in splits.items()} | {"precision": flags.precision}
+        keys = {f"data.{split}": file.absolute() for split, file in splits.items()}
+        keys |= {"data.path": splits["train"].parent, "precision": flags.precision}
         return finetune(start, title, keys | {"learning_rate": rate, "seed": seed}, scratch / f"{rate}-{seed}")
 
     if len(task.rates) == 1:
-        scores = [at(*task.rates, seed)["dev"] for seed in range(1 if MODELS[name].is_timed_to_match else 3)]
+        scores = [at(*task.rates, seed)["dev"] for seed in range(1 if MODELS[name].is_timed_to_match else MODELS[name].seeds)]
         return f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
     dev, test = zip(*(at(rate, seed=0).values() for rate in task.rates), strict=True)
     by_rate = ", ".join(f"{rate}: {a:.1f} and {b:.1f}" for rate, a, b in zip(task.rates, dev, test, strict=True))
