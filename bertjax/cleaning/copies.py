@@ -92,7 +92,7 @@ def join(parts: Iterable[pyarrow.Table], scratch: str | None) -> Iterator[Joined
             yield from part.append_column("id", ids).to_batches()
 
     cores = workers.cores()
-    settings = {"threads": cores, "memory_limit": f"{_MEGABYTES_A_CORE * (cores + 1)}MB"}
+    settings: dict[str, Any] = {"threads": cores, "memory_limit": f"{_MEGABYTES_A_CORE * (cores + 1)}MB"}
     schema = SCHEMA.append(pyarrow.field("id", pyarrow.int64()))
     with (
         tempfile.TemporaryDirectory(prefix="join-", dir=scratch) as folder,

@@ -79,7 +79,8 @@ def screen(folder: OutputFolder, groups: Sequence[Group], first_rules: rules.Scr
     size = sum(group.size for group in own)
 
     def read(group: Group) -> None:
-        names, unread = [], group.size
+        names: list[str] = []
+        unread = group.size
         turns = store_writer.turns(portions[group.number])
         for part, turn in zip(parts.parts_of(group.items, parts.size_for(total)), turns, strict=False):
             names.append(f"{group.number:05d}-{len(names):05d}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import scipy
@@ -11,7 +12,7 @@ from bertjax.interop import names, tensors
 from bertjax.interop.bundle import Bundle, Change
 from bertjax.text.tokenizer import Tokenizer
 
-Mix = scipy.sparse.csr_array  # [new pieces, old pieces]. A row adds up to 1, or is empty.
+Mix: TypeAlias = scipy.sparse.csr_array  # [new pieces, old pieces]. A row adds up to 1, or is empty.
 _SENTENCES_AT_ONCE = 20_000
 
 

@@ -76,7 +76,7 @@ def _logits_backward(saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]
 _logits.defvjp(_logits_forward, _logits_backward)
 
 
-def vocabulary_logits(config: ModelConfig, execution: Execution, params: Any, hidden: jax.Array) -> Any:
+def vocabulary_logits(config: ModelConfig, execution: Execution, params: Any, hidden: Any) -> Any:
     """The masked-LM head on `hidden` [rows, n, hidden]. `params` are those of `PreTraining`."""
     if not config.untied_head:
         hidden = Transform(config, execution).apply({"params": params["transform"]}, hidden)
