@@ -27,9 +27,9 @@ BERT_TINY = "google/bert_uncased_L-2_H-128_A-2"
 PIECES = 8192
 STARTS = ("similar", "mean", "both", "random")
 KEYS = {"steps": 300, "batch_size": 32, "phases.1.length": 128, "phases.1.batch_scale": 1.0, "eval_every": 0}
-TRIALS = [*STARTS, *(f"similar,learning_rate={rate}" for rate in (1e-3, 1e-2)), "similar,optimizer.name=adamw"]
-TRIALS += ["similar,decay=stable,cooldown=0.5,warmup=0.02"]
-TRIALS += ["similar,model.hidden_dropout_prob=0.1,model.attention_probs_dropout_prob=0.1"]
+DROPOUT = "model.hidden_dropout_prob=0.1,model.attention_probs_dropout_prob=0.1"
+CHANGES = ("optimizer.name=adamw", "learning_rate=1e-2", "decay=stable,cooldown=0.5,warmup=0.02", DROPOUT)
+TRIALS = [*STARTS, *(f"similar,{change}" for change in (*CHANGES, f"{DROPOUT},learning_rate=1e-3"))]
 
 
 def write_starts(corpus: pathlib.Path, output: pathlib.Path, wanted: set[str]) -> None:

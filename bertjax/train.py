@@ -11,7 +11,7 @@ _MAIN_KEYS = """
 
 configs, in configs/:
   smoke.py              a trial of about a minute, which needs no corpus
-  laptop.py             a small model from your text, in under an hour on a CPU
+  laptop.py             a small model from your text, in about an hour on a CPU
   continue.py           a released model, trained further on your text
   base.py, large.py     the paper's two models
   modern_base.py        ModernBERT's recipe
