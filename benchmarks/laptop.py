@@ -150,7 +150,9 @@ def judge(name: str, start: str, title: str, flags: argparse.Namespace) -> str:
         return finetune(start, title, keys | {"learning_rate": rate, "seed": seed}, scratch / f"{rate}-{seed}")
 
     if len(task.rates) == 1:
-        scores = [at(*task.rates, seed)["dev"] for seed in range(1 if MODELS[name].is_timed_to_match else MODELS[name].seeds)]
+        scores = [
+            at(*task.rates, seed)["dev"] for seed in range(1 if MODELS[name].is_timed_to_match else MODELS[name].seeds)
+        ]
         return f"{statistics.mean(scores):.1f} ({min(scores):.1f} to {max(scores):.1f})"
     dev, test = zip(*(at(rate, seed=0).values() for rate in task.rates), strict=True)
     by_rate = ", ".join(f"{rate}: {a:.1f} and {b:.1f}" for rate, a, b in zip(task.rates, dev, test, strict=True))

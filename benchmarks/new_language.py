@@ -32,12 +32,12 @@ ROWS = {"batch_size": 32, "phases.1.batch_scale": 0.25, "data.eval_rows": 256, "
 AS_THE_TRANSPLANT = {"optimizer.name": "muon", "optimizer.beta2": 0.98, "learning_rate": 3e-3}
 AS_THE_TRANSPLANT |= {"model.hidden_dropout_prob": 0.0, "model.attention_probs_dropout_prob": 0.0}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {  # The start, and the keys.
-    "transplant-6": ("similar", ROWS | {"steps": 1600}),
-    "random-rows-6": ("random", ROWS | {"steps": 1600}),
-    "english-6": (new_rows.BERT_TINY, ROWS | AS_THE_TRANSPLANT | {"steps": 800}),
+    "transplant-6": ("similar", ROWS | {"steps": 1800}),
+    "random-rows-6": ("random", ROWS | {"steps": 1800}),
+    "english-6": (new_rows.BERT_TINY, ROWS | AS_THE_TRANSPLANT | {"steps": 1200}),
     "scratch-6": ("", {"steps": 500, "data.eval_rows": 256}),
-    "transplant-30": ("similar", ROWS | {"steps": 10_000}),
-    "scratch-30": ("", {"steps": 3400, "data.eval_rows": 256}),
+    "transplant-30": ("similar", ROWS | {"steps": 13_000}),
+    "scratch-30": ("", {"steps": 3300, "data.eval_rows": 256}),
     "dirty": ("similar", ROWS | {"steps": 800}),
     "cleaned": ("similar", ROWS | {"steps": 800}),
 }

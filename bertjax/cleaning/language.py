@@ -8,6 +8,7 @@ from typing import Any
 from bertjax.errors import UserError
 
 _FIRST_LOOK, _SECOND_LOOK = 600, 6000  # Characters.
+_SHORT, _SURE = 200, 0.5  # A text of fewer characters has a language only with this probability.
 _OTHER_CODES = {"nb": "no", "iw": "he", "in": "id", "fil": "tl"}
 
 
@@ -26,13 +27,15 @@ def parse(codes: str) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
-def identify(lines: Sequence[str], wanted: Collection[str]) -> str:
-    """Returns a document's language. A short look is enough for one that is `wanted`.
+def identify(lines: Sequence[str], wanted: Collection[str]) -> str | None:
+    """Returns a document's language, or None if it is too short to tell. One look is enough for a `wanted` language.
 
     The longest lines are read first, since a page's menus are short and may be in another language.
     """
     text = " ".join(sorted(lines, key=len, reverse=True))
-    language, _ = _identifier().classify(text[:_FIRST_LOOK])
+    language, probability = _identifier().classify(text[:_FIRST_LOOK])
+    if len(text) < _SHORT and probability < _SURE:
+        return None
     if language not in wanted and len(text) > _FIRST_LOOK:
         language, _ = _identifier().classify(text[:_SECOND_LOOK])
     return language
@@ -42,4 +45,4 @@ def identify(lines: Sequence[str], wanted: Collection[str]) -> str:
 def _identifier() -> Any:
     from py3langid import langid
 
-    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE)
+    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE, norm_probs=True)

@@ -16,7 +16,7 @@ SMALLEST_BYTES, LARGEST_BYTES = 1 << 21, 1 << 25
 _USUAL_COUNT = 1000
 
 
-class Part(NamedTuple):
+class CorpusPart(NamedTuple):
     blocks: list[TextBlock]
     following: TextBlock | None  # The next part's first block, if this part's last document may end there.
 
@@ -38,17 +38,17 @@ def size_for(corpus_bytes: int) -> int:
     return min(max(corpus_bytes // _USUAL_COUNT, SMALLEST_BYTES), LARGEST_BYTES)
 
 
-def parts_of(items: Sequence[Readable], size: int) -> Iterator[Part]:
+def parts_of(items: Sequence[Readable], size: int) -> Iterator[CorpusPart]:
     blocks: list[TextBlock] = []
     held = 0
     for block in itertools.chain.from_iterable(item.blocks() for item in items):
         is_a_scrap = block.may_continue and 2 * block.size < corpus_blocks.BLOCK_BYTES  # Such as a file's last line.
         if held >= size and not is_a_scrap:
-            yield Part(blocks, block if block.may_continue else None)
+            yield CorpusPart(blocks, block if block.may_continue else None)
             blocks, held = [], 0
         blocks.append(block)
         held += block.size
-    yield Part(blocks, None)
+    yield CorpusPart(blocks, None)
 
 
 def documents_in(block: TextBlock) -> list[Document]:

@@ -20,8 +20,8 @@ import tqdm
 
 from bertjax.cleaning import copies, parts, rules
 from bertjax.cleaning.copies import Repeats
-from bertjax.cleaning.parts import Part
-from bertjax.cleaning.quality import Limits
+from bertjax.cleaning.parts import CorpusPart
+from bertjax.cleaning.quality import WebLimits
 from bertjax.cleaning.report import Ledger
 from bertjax.data.corpus import listing, store_writer
 from bertjax.data.corpus.shards import read_object
@@ -100,7 +100,7 @@ def screen(folder: OutputFolder, groups: Sequence[Group], first_rules: rules.Scr
         readers.shutdown(cancel_futures=True)
 
 
-def write(folder: OutputFolder, names: Sequence[str], limits: Limits | None) -> Ledger:
+def write(folder: OutputFolder, names: Sequence[str], limits: WebLimits | None) -> Ledger:
     """Joins the parts' hashes, and does the second pass. Returns the ledger of both passes."""
     hashes = (folder.read(name, copies.SCHEMA.names) for name in names)
     scratch = None if files.is_remote(folder.path) else str(folder.path / WORK)
@@ -121,7 +121,7 @@ def write(folder: OutputFolder, names: Sequence[str], limits: Limits | None) -> 
     return ledger
 
 
-def _screen_part(folder: OutputFolder, screen: rules.Screen, job: tuple[str, Part]) -> list[str]:
+def _screen_part(folder: OutputFolder, screen: rules.Screen, job: tuple[str, CorpusPart]) -> list[str]:
     name, part = job
     documents, warnings = part.read()
     ledger, content = Ledger(), io.BytesIO()
@@ -131,7 +131,7 @@ def _screen_part(folder: OutputFolder, screen: rules.Screen, job: tuple[str, Par
     return warnings
 
 
-def _write_part(folder: OutputFolder, limits: Limits | None, job: tuple[str, Repeats]) -> list[str]:
+def _write_part(folder: OutputFolder, limits: WebLimits | None, job: tuple[str, Repeats]) -> list[str]:
     name, repeats = job
     ledger = Ledger()
     documents = rules.kept_of(folder.read(name, ["text"])["text"].to_pylist(), repeats, limits, ledger)

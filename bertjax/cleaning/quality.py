@@ -47,7 +47,7 @@ _BULLETS = ("•", "-", "*", "·", "▪")
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
+class WebLimits:
     common_words: list[str]
     by_rule: dict[str, list[float | None]]  # The lowest and the highest that pass. None is no limit.
 
@@ -62,7 +62,7 @@ class Limits:
         return None
 
 
-def limits_for(documents: Sequence[Sequence[str]]) -> Limits:
+def limits_for(documents: Sequence[Sequence[str]]) -> WebLimits:
     """Returns the limits for a corpus, from a sample of its documents."""
     worded = [(lines, words) for lines in documents if len(words := words_of("\n".join(lines))) >= _FEWEST_WORDS]
     spread = collections.Counter(word for _, words in worded for word in dict.fromkeys(words) if _has_letter(word))
@@ -75,7 +75,7 @@ def limits_for(documents: Sequence[Sequence[str]]) -> Limits:
             reach = _FENCE * (third - first)
             low, high = min(low, first - reach), max(high, third + reach)
         by_rule[name] = [float(limit) if math.isfinite(limit) else None for limit in (low, high)]
-    return Limits(common_words, by_rule)
+    return WebLimits(common_words, by_rule)
 
 
 def _measure(lines: Sequence[str], words: Sequence[str], common_words: Sequence[str]) -> dict[str, float]:

@@ -9,7 +9,7 @@ from bertjax.cleaning import copies, language
 from bertjax.cleaning.copies import Repeats
 from bertjax.cleaning.overlap import Excluded
 from bertjax.cleaning.parts import Document
-from bertjax.cleaning.quality import Limits
+from bertjax.cleaning.quality import WebLimits
 from bertjax.cleaning.report import LANGUAGE, ONLY_REPEATED_LINES, TEST_OVERLAP, Ledger
 from bertjax.cleaning.words import hash_of, words_of
 
@@ -29,7 +29,8 @@ class Screen:
         for lines in documents:
             text = "\n".join(lines)
             ledger.counts.update({"read": 1, "characters_read": len(text)})
-            if self.languages and (found := language.identify(lines, self.languages)) not in self.languages:
+            found = language.identify(lines, self.languages) if self.languages else None
+            if found and found not in self.languages:
                 ledger.other_languages[found] += 1
                 ledger.drop(LANGUAGE, text)
                 continue
@@ -41,7 +42,7 @@ class Screen:
         return pyarrow.Table.from_pylist(rows, _SCHEMA)
 
 
-def kept_of(texts: Sequence[str], repeats: Repeats, limits: Limits | None, ledger: Ledger) -> Iterator[Document]:
+def kept_of(texts: Sequence[str], repeats: Repeats, limits: WebLimits | None, ledger: Ledger) -> Iterator[Document]:
     """Yields what stays of the texts that `Screen` passed. Quality is judged once the boilerplate has gone."""
     for index, text in enumerate(texts):
         if index in repeats.dropped:

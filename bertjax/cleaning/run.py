@@ -9,7 +9,7 @@ import rensa
 
 from bertjax.cleaning import copies, language, overlap, parts, passes, quality, rules
 from bertjax.cleaning.passes import WORK, OutputFolder
-from bertjax.cleaning.quality import Limits
+from bertjax.cleaning.quality import WebLimits
 from bertjax.cleaning.report import Ledger
 from bertjax.data.corpus import listing, sample, sources, store, store_writer
 from bertjax.data.corpus.blocks import Readable
@@ -86,7 +86,7 @@ def _check_places(found: Sequence[sources.Source], output: files.Path) -> None:
             raise UserError(f"{output} already exists, and is never overwritten. Name a new or empty folder.")
 
 
-def _try_on_a_sample(items: Sequence[Readable], screen: rules.Screen, request: CleaningRequest) -> Limits | None:
+def _try_on_a_sample(items: Sequence[Readable], screen: rules.Screen, request: CleaningRequest) -> WebLimits | None:
     """Refuses flags that would keep almost nothing. Returns the limits of `--web`, if it was asked for."""
     if not (screen.languages or screen.excluded or request.web):
         return None
@@ -105,19 +105,19 @@ def _try_on_a_sample(items: Sequence[Readable], screen: rules.Screen, request: C
     return limits
 
 
-def _stored_limits(stored: dict[str, Any], job: dict[str, Any], output: files.Path) -> Limits | None:
+def _stored_limits(stored: dict[str, Any], job: dict[str, Any], output: files.Path) -> WebLimits | None:
     """Returns the limits that this cleaning began with. Refuses a folder that holds another."""
     files.check_version(stored.get("format_version"), FORMAT_VERSION, output / listing.CLEANING)
     if changed := [name for name in job if job[name] != stored["job"].get(name)]:
         raise UserError(f"{output} holds a cleaning with another {' and '.join(changed)}. Name a new folder.")
-    return stored["limits"] and Limits(**stored["limits"])
+    return stored["limits"] and WebLimits(**stored["limits"])
 
 
 def _is_finished(folder: OutputFolder) -> bool:
     return files.has_content(folder.path / listing.CLEANING_REPORT)
 
 
-def _finish(folder: OutputFolder, names: Sequence[str], limits: Limits | None) -> None:
+def _finish(folder: OutputFolder, names: Sequence[str], limits: WebLimits | None) -> None:
     work = folder.path / WORK
     try:
         with lock.hold(work):
@@ -131,7 +131,7 @@ def _finish(folder: OutputFolder, names: Sequence[str], limits: Limits | None) -
     work.rmtree(missing_ok=True)
 
 
-def _report(output: files.Path, ledger: Ledger, limits: Limits | None) -> None:
+def _report(output: files.Path, ledger: Ledger, limits: WebLimits | None) -> None:
     if not ledger.counts["read"]:
         raise UserError("The corpus is empty: it holds no text.")
     summary = "\n".join(ledger.summary())

@@ -127,6 +127,11 @@ def test_one_language_is_kept_whatever_its_menus_are_in(cleaned):
     assert kept == [*german[:4], menus + german[4]] and report["other_languages"] == {"en": 2}
 
 
+def test_a_short_text_goes_only_if_its_language_is_sure(cleaned):
+    kept, _ = cleaned([document(0), "April 3", "Das ist leider nicht möglich, sagte sie."], "--language", "en")
+    assert kept == [document(0), "April 3"]
+
+
 def test_web_rules_drop_junk_and_take_their_limits_from_the_corpus(cleaned):
     long_words = [word * 3 for word in GERMAN]  # The English limit on a word's length would drop them all.
     good = [document(number, long_words) for number in range(40)]
