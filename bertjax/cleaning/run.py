@@ -141,6 +141,6 @@ def _report(output: files.Path, ledger: Ledger, limits: WebLimits | None) -> Non
         raise UserError(f"Nothing is left of the corpus. {page} has samples.\n{summary}")
     report = {"format_version": FORMAT_VERSION, **ledger.report(), **({"web": vars(limits)} if limits else {})}
     files.write_json(output / listing.CLEANING_REPORT, report)
-    log.info("%s\nThe corpus is %s, and %s has samples of what went.", summary, output, page)
+    log.info("%s\nWrote the corpus to %s. %s has samples of what went.", summary, output, page)
     if ledger.counts["characters_read"] > _LONG_DOCUMENT * ledger.counts["read"]:
         log.info("These documents are very long. If each line is a document, clean again with --layout documents.")

@@ -209,7 +209,7 @@ def test_a_released_model_is_trimmed_to_german_and_given_a_german_vocabulary(nam
     novels = shared / "data/german/novels"
     assert command(vocab, "--trim", name, "--corpus", novels, "--output", tmp_path / "trimmed")[0] == 0
     trimmed = loader.load(tmp_path / "trimmed")
-    assert piece_rows.parameter_count(trimmed) < (100e6 if "xlm" in name else 105e6)
+    assert pytest.importorskip("support.families").open_export(tmp_path / "trimmed").num_parameters() < 100e6
     texts = ["Der alte Mann ging langsam über die Straße.", "Sie sagte nichts."]
     np.testing.assert_allclose(*(assert_transformers_agrees(m, texts) for m in (name, tmp_path / "trimmed")), atol=1e-5)
     foreign = "Ελληνικά, 日本語 und हिन्दी"
