@@ -25,7 +25,8 @@ def write_trimmed(model: str, output: str, read_texts: ReadTexts, size: int | No
     """Writes a MODEL with the pieces that the corpus uses, or with `size` pieces if it uses more."""
     bundle = loader.load(model, lowercase=casing.lowercase, strip_accents=casing.strip_accents)
     old = rebuilding.rebuildable(bundle.tokenizer)
-    _check_room(size, len(_needed_ids(bundle)) + len(_new_bytes(old)))
+    if size is not None and size < (least := len(_needed_ids(bundle)) + len(_new_bytes(old))):
+        raise UserError(f"--size={size} is too small: this model needs {least:,} pieces just to spell any text.")
     sentences = list(read_texts())
     counts = piece_rows.count(old, sentences)
     if not counts.any():
@@ -87,8 +88,3 @@ def _new_bytes(old: rebuilding.Rebuildable) -> Sequence[str]:
     """Returns the byte pieces that the trimmed tokenizer gains. WordPiece cannot use any."""
     has_many = isinstance(old, Subword) and len(rebuilding.alphabet(old)) > _MANY_CHARACTERS
     return rebuilding.BYTE_PIECES if has_many else ()
-
-
-def _check_room(size: int | None, least: int) -> None:
-    if size is not None and size < least:
-        raise UserError(f"--size={size} is too small: this model needs {least:,} pieces just to spell any text.")

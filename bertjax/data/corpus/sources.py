@@ -183,17 +183,15 @@ def passages(sources: Sequence[Source], characters: int) -> Iterator[list[str]]:
     return sample.passages([item for source in sources for item in source.items], characters)
 
 
-def sample_sentences(sources: Sequence[Source]) -> Iterator[str]:
-    """Returns all the sentences of a small corpus; of a larger one, `SAMPLE_CHARACTERS` taken from all over it."""
-    return itertools.chain.from_iterable(passages(sources, SAMPLE_CHARACTERS))
+def sample_sentences(sources: Sequence[Source], characters: int | None = None) -> Iterator[str]:
+    """Returns a small corpus's sentences; of a larger one, `characters` or `SAMPLE_CHARACTERS` from all over."""
+    return itertools.chain.from_iterable(passages(sources, characters or SAMPLE_CHARACTERS))
 
 
 def sample_text(
     corpus: str, encoding: str = "utf-8", text_key: str = "text", characters: int | None = None
 ) -> Iterator[str]:
-    """`sample_sentences` of a corpus by its name, or a sample of that many `characters`."""
-    sources = open_sources(corpus, Reading(encoding=encoding, text_key=text_key))
-    return itertools.chain.from_iterable(passages(sources, characters or SAMPLE_CHARACTERS))
+    return sample_sentences(open_sources(corpus, Reading(encoding=encoding, text_key=text_key)), characters)
 
 
 def _items(name: str, reading: Reading, selection: Selection) -> Sequence[Readable]:
