@@ -12,6 +12,8 @@ from bertjax.model.config import PRECISIONS
 from bertjax.system import cache, cli
 from bertjax.tasks.search import vectors
 
+_FORMAT_HELP = "of the input: text is a text a line, and document one whole; default: told from its name and first line"
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = _parse(sys.argv[1:] if argv is None else argv)
@@ -57,7 +59,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add("--task", metavar="NAME", help=f"{', '.join(tasks.by_name())}; default: that of the model's head")
     add("--input", default="-", metavar="FILE", help="a table, JSON lines or one text a line; default: standard input")
-    add("--format", choices=inputs.INPUT_FORMATS, help="of the input; default: told from its name and first line")
+    add("--format", choices=inputs.INPUT_FORMATS, help=_FORMAT_HELP)
     add("--encoding", default="utf-8", help="of the input")
     add("--text", default="", metavar="COLUMN", help="default: the column that the model was trained on, else text")
     add("--text-pair", default="", metavar="COLUMN", help="likewise for a pair's second text; none leaves it out")

@@ -13,11 +13,10 @@ from bertjax.data.tables.source import ReadOptions
 from bertjax.model.config import HeadOptions
 from bertjax.tasks.span import SpanSettings
 from bertjax.tasks.tagging import TaggingSettings
-from bertjax.tasks.task import TaskSettings
+from bertjax.tasks.task import PAPERS_VALUES, TaskSettings
 from bertjax.tasks.texts import TextSettings
 
 _USUAL_KIND = "classification"
-_PAPERS_VALUES = {"learning_rate": 2e-5, "epochs": 3.0, "max_length": 128, "class_weights": ""}
 
 
 def defaults(kind: str = _USUAL_KIND, metric: str = "", glue: str = "", **data: Any) -> ConfigDict:
@@ -43,7 +42,12 @@ def defaults(kind: str = _USUAL_KIND, metric: str = "", glue: str = "", **data: 
         max_length=placeholder(int),
         eval_every=0,
         keep_checkpoints=1,
-        keep_best=False,
+        keep_best=placeholder(bool),
+        fit_head=placeholder(bool),
+        folds=placeholder(int),
+        calibrate=placeholder(bool),
+        baselines=placeholder(bool),
+        teacher="",
         class_weights=placeholder(str),
         layer_decay=1.0,
         task=ConfigDict({"kind": _USUAL_KIND, "metric": "", "glue": "", **switches, **settings}),
@@ -51,7 +55,7 @@ def defaults(kind: str = _USUAL_KIND, metric: str = "", glue: str = "", **data: 
         sweep=ConfigDict({"learning_rates": (), "batch_sizes": (), "epochs": (), "restarts": 1, "glue_tasks": ()}),
     )
     unset = task.unset_keys if task and not glue else ()
-    config.update({key: value for key, value in _PAPERS_VALUES.items() if key not in unset})
+    config.update({key: value for key, value in PAPERS_VALUES.items() if key not in unset})
     # Without bias correction Adam's steps are up to six times too long for the whole of a short run.
     config.optimizer.name = "adamw"
     config.data.update(dataclasses.asdict(ReadOptions()))

@@ -18,14 +18,13 @@ from bertjax.errors import UserError
 from bertjax.finetuning.settings import Glue, Sweep, TaskSpec, Trial
 from bertjax.model.config import HeadOptions
 from bertjax.system import files
-from bertjax.tasks.task import from_fields
+from bertjax.tasks.task import PAPERS_VALUES, from_fields
 from bertjax.training.optimizer import Schedule
 
 GLUE_TASKS = ("mnli", "qqp", "qnli", "sst2", "cola", "stsb", "mrpc", "rte", "wnli")
 
 # The keys that a sweep may vary, and the `sweep.*` key that lists each one's values.
 _GRIDS = {"learning_rate": "learning_rates", "batch_size": "batch_sizes", "epochs": "epochs"}
-_MAY_BE_UNSET = ("learning_rate", "epochs", "max_length", "class_weights")  # See `finetuning/unset_keys.py`.
 _KEYS_OF_EVERY_TASK = ("kind", "metric", "glue", "score_overlap", "standardize_scores")
 _WINDOW_STEP = 0.75  # Of `max_length`, so that a sentence which one window cuts is whole in the next.
 
@@ -69,8 +68,7 @@ def _sweep_with(given: ConfigDict, worked_out: Mapping[str, Any]) -> Sweep:
     """
     config = copy.deepcopy(given)
     chosen = keys.chosen_by_user(config)
-    papers = stock("finetune/sst2.py")
-    stand_ins = {key: papers[key] for key in _MAY_BE_UNSET if config[key] is None}
+    stand_ins = {key: value for key, value in PAPERS_VALUES.items() if config[key] is None}
     config.update_from_flattened_dict(stand_ins | dict(worked_out))
     keys.mark_as_shipped(config, except_for=chosen)
     grid = {key: _grid_values(config, key) for key in _GRIDS} | {"seed": _seeds(config)}
@@ -86,7 +84,7 @@ def _sweep_with(given: ConfigDict, worked_out: Mapping[str, Any]) -> Sweep:
         trial = _trial(keys.mark_as_shipped(own, except_for=chosen))
         trials[trial.name] = trial  # A value that is listed twice runs once.
     varied = {key for key, grid_key in _GRIDS.items() if config.sweep[grid_key]}
-    inherited = {f"task.{name}" for name in spec.task.inherited_keys if name in config.task}
+    inherited = {f"task.{name}" for name in spec.task.inherited_keys if name in config.task} | {"head.mean_layer"}
     unset_inherited = set() if config.has_begun else inherited - chosen  # An empty one that the user gave means none.
     return Sweep(
         spec,
@@ -100,6 +98,8 @@ def _sweep_with(given: ConfigDict, worked_out: Mapping[str, Any]) -> Sweep:
 def _task_spec(config: ConfigDict) -> TaskSpec:
     if not config.init:
         raise UserError("init is empty. Name the model to fine-tune with --config.init=MODEL.")
+    if config.folds == 1:
+        raise UserError("folds=1 leaves nothing to train on. Use 2 or more, or 0 to hold out a dev set.")
     task = tasks.find(config.task.kind)
     settings = from_fields(task.settings_class, config.task, max_length=config.max_length)
     return TaskSpec(
@@ -117,6 +117,11 @@ def _task_spec(config: ConfigDict) -> TaskSpec:
         strip_accents=config.data.strip_accents,
         model=common.model_keys(config),
         head=from_fields(HeadOptions, config.head),
+        fit_head=config.fit_head,
+        folds=config.folds,
+        calibrate=config.calibrate,
+        baselines=config.baselines,
+        teacher=config.teacher,
         has_begun=config.has_begun,
     )
 
@@ -187,7 +192,7 @@ def _for_glue_task(config: ConfigDict, name: str) -> ConfigDict:
     own = stock(f"finetune/{name}.py")
     chosen = keys.chosen_by_user(config)
     merged = copy.deepcopy(config)
-    merged.update({key: own[key] for key in _MAY_BE_UNSET if config[key] is None})
+    merged.update({key: own[key] for key in PAPERS_VALUES if config[key] is None})
     keys.mark_as_shipped(merged, except_for=chosen)
     for section in ("task", "data"):
         merged[section].update({key: value for key, value in own[section].items() if f"{section}.{key}" not in chosen})

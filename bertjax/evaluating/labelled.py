@@ -44,6 +44,12 @@ def applies(model: Model, request: EvaluationRequest) -> bool:
 def evaluate(model: Model, request: EvaluationRequest) -> Evaluated:
     saved = model.bundle.task
     assert saved
+    run = RecordedRun.of_model(request.model_name)
+    if request.path is None and run and run.config.get("folds"):
+        own_dev_set(run, request)
+        if (data := run.splits()).dev_is_train:
+            log.info("This model was trained on every example, so these are its run's predictions out of fold.")
+            return Evaluated(saved.kind, run.dev_outcomes(data)[1], {"folds": run.config["folds"]})
     task = tasks.of_model(model.bundle)
     (predictor,) = task.predictors([model], request.max_length)
     given_names = _classes_as_given(saved.labels, request.data.labels)
@@ -210,7 +216,7 @@ def _classes_in_the_file(task: Task, own: tuple[str, ...], cases: Sequence[Any])
     Refuses a file with a class that the model does not have.
     """
     if isinstance(task, Tagging):
-        _check_entity_types(own, cases)
+        _check_entity_types(own, {kind for case in cases for kind in task.classes_of(case)})
     if len(own) < 2 or not isinstance(task, TextTask):
         return own
 
@@ -243,10 +249,9 @@ def _by_number(own: Sequence[str]) -> tuple[str, ...]:
     return tuple(numbers) if all(number.isdecimal() for number in numbers) else ()
 
 
-def _check_entity_types(own: Sequence[str], sentences: Sequence[Any]) -> None:
+def _check_entity_types(own: Sequence[str], used: set[str]) -> None:
     """A type that the model lacks can still be scored, as one that it always misses."""
     known = {entity.type for entity in entities(own)}
-    used = {entity.type for sentence in sentences for entity in entities(sentence.label)}
     if used and not used & known:
         raise UserError(
             f"The file's types of entity ({some(sorted(used))}) are none of the model's, whose tags are {some(own)}. "

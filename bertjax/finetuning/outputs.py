@@ -11,6 +11,7 @@ from bertjax.errors import UserError, printable
 from bertjax.finetuning.settings import TaskSpec
 from bertjax.system import files
 from bertjax.tasks import splits
+from bertjax.tasks.outcomes import Outcomes
 from bertjax.tasks.predicting import Prediction
 from bertjax.tasks.splits import Splits
 from bertjax.tasks.task import Task, TaskSettings, from_fields
@@ -22,6 +23,8 @@ RESULTS = "results.json"
 BASELINES = "baselines"  # Its entry beside the splits, if the task has any.
 SUBMISSION = "submission"
 PREDICTED = "predicted.json"  # The fingerprint of each split that the outputs are of.
+VERDICT = "verdict.json"  # The run beside its best baseline. This and the next are there only with `baselines`.
+SUSPECTS = "suspect_labels.jsonl"
 
 Results = dict[str, dict[str, float]]  # Metrics by split.
 Baselines = dict[str, Results]  # The same for each simpler method.
@@ -41,7 +44,14 @@ class Outputs:
         """Returns the names of all the files, from `folder`, in the order in which they are written."""
         return [*(name for split in self.data.evaluated for name in self._names_of(split)), RESULTS, PREDICTED]
 
-    def write(self, predictions: Mapping[str, Sequence[Prediction]], results: Results, baselines: Baselines) -> None:
+    def write(
+        self,
+        predictions: Mapping[str, Sequence[Prediction]],
+        results: Results,
+        baselines: Baselines,
+        others: Mapping[str, str],
+    ) -> None:
+        """`others` has the contents of more files, by name."""
         files.write_json(self.folder / PREDICTED, {})  # Until the end, the files are of no one version of the data.
         task = self.spec.task
         for split, found in predictions.items():
@@ -49,6 +59,8 @@ class Outputs:
                 files.write_text(self.folder / name, task.file_text(name, self.data.cases[split], found))
             if name_for_glue := self._submission_name(split):
                 files.write_text(self.folder / name_for_glue, _submission(found))
+        for name, text in others.items():
+            files.write_text(self.folder / name, text)
         write_trained_on(self.folder, task, self.data.cases["train"])
         files.write_json(self.folder / RESULTS, {**results, BASELINES: baselines} if baselines else results)
         self.write_fingerprints()
@@ -66,6 +78,8 @@ class Outputs:
         try:
             if self.has_fingerprints and files.read_json(self.folder / PREDICTED) != self._fingerprints():
                 return "its predictions are not of the present data"
+            if self.spec.baselines:
+                files.read_json(self.folder / VERDICT)
             results = files.read_json(self.folder / RESULTS)
             scored = set(filter(self.data.has_labels, self.data.evaluated))
             if not isinstance(results, dict) or results.keys() - {BASELINES} != scored:
@@ -149,10 +163,25 @@ class RecordedRun:
         data = dataclasses.replace(self.data, path=moved_to or self.data.path)
         fingerprints = self.config["fingerprints"].values()
         score_overlap = self.config["task"].get("score_overlap", BEFORE_THE_KEY_EXISTED["task.score_overlap"])
-        found = splits.read(self.task, data, fingerprints, score_overlap)
+        found = splits.read(self.task, data, fingerprints, score_overlap, self.config.get("folds", 0))
         if found.fingerprint("train", "dev") not in fingerprints:
             raise UserError(f"{data.path} no longer holds the training and dev examples that {self.path} had.")
         return found
+
+    def dev_outcomes(self, data: Splits) -> tuple[list[Any], Outcomes]:
+        """Returns the scored dev cases, and how the stored predictions did on them. A workdir keeps no labels."""
+        cases, texts = data.cases["dev"], {}
+        for name in self.task.prediction_files("dev", self.settings):
+            with files.open_bytes(self.path / name) as stream:
+                texts[name] = stream.read().decode(errors="replace")
+        try:
+            found = self.task.from_files(cases, texts)
+            if len(found) != len(cases):
+                raise ValueError(f"{len(found)} predictions for {len(cases)} examples")
+            scored = data.scored("dev", cases)
+            return scored, self.task.compare(scored, data.scored("dev", found), data.labels)
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"Its dev predictions are damaged ({error}); `finetune` writes them again.") from error
 
     def training_digests(self) -> set[str] | None:
         """Returns the `trained_on.digest` of each training example, or None if they cannot be known from here."""

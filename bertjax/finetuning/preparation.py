@@ -10,20 +10,26 @@ import jax
 import numpy as np
 
 from bertjax.errors import UserError, printable, some
-from bertjax.finetuning import unset_keys
-from bertjax.finetuning.outputs import Baselines
+from bertjax.finetuning import teaching, unset_keys
+from bertjax.finetuning.outputs import Baselines, Results
 from bertjax.finetuning.settings import TRIALS, Sweep, TaskSpec
+from bertjax.finetuning.simple_models import SimpleModels
+from bertjax.finetuning.teaching import Teaching
 from bertjax.inference.model import on_all_devices
-from bertjax.interop import huggingface, loader, starting_model, task_classes
+from bertjax.interop import huggingface, loader, mean_layer, starting_model, task_classes
 from bertjax.interop.bundle import Bundle, SavedTask
 from bertjax.interop.task_classes import Scale
 from bertjax.model import parameters
+from bertjax.model.config import Head, HeadOptions
 from bertjax.model.parameters import Params
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
 from bertjax.system import files
 from bertjax.tasks import splits
+from bertjax.tasks.linear import LinearHeadTask, has_linear_head
+from bertjax.tasks.predicting import Prediction
 from bertjax.tasks.splits import Splits
-from bertjax.tasks.task import Start, Task
+from bertjax.tasks.task import Baseline, Start, Task
+from bertjax.tasks.texts import TextTask
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.tokenizer_kind import Casing
 from bertjax.training import workdir
@@ -44,54 +50,109 @@ class TrialInputs:
     start: Start
     class_weights: tuple[float, ...]  # One for each label, or none.
     score_scale: Scale | None
+    init_fingerprint: str  # Of the starting model as it was loaded.
+    teaching: Teaching | None
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str | None]:
         """The fingerprints of what a model learns from and is chosen by."""
-        model = self.start.model
-        return {
-            "data.path": self.data.fingerprint("train", "dev"),
-            "init": f"{model.tokenizer.fingerprint}-{parameters.checksum(model.params)}",
-        }
+        of_teacher = self.teaching.fingerprints if self.teaching else {}
+        return {"data.path": self.data.fingerprint("train", "dev"), "init": self.init_fingerprint, **of_teacher}
+
+    @functools.cached_property
+    def simple(self) -> SimpleModels:
+        assert isinstance(self.spec.task, LinearHeadTask)
+        return SimpleModels(self.spec.task, self.spec, self.data, self.start, self.class_weights)
 
     @functools.cached_property
     def baselines(self) -> Baselines:
-        """The scores of the task's baselines. All hosts ask for them together."""
+        """The scores of the baselines. All hosts ask for them together."""
+        return {name: self._scores(found) for name, found in self.baseline_predictions.items()}
+
+    @functools.cached_property
+    def baseline_predictions(self) -> dict[str, dict[str, list[Prediction]]]:
         spec, data = self.spec, self.data
-        best: Baselines = {}
-        for name, predict in spec.task.baselines(self.start, spec.settings):
-            found = {split: predict(data.cases[split]) for split in filter(data.has_labels, data.evaluated)}
-            scores = {split: data.score(spec.task, split, each) for split, each in found.items() if each}
+        methods = [
+            *spec.task.baselines(self.start, spec.settings),
+            *(self.simple.baselines() if spec.baselines else ()),
+        ]
+        if self.teaching and spec.baselines:
+            methods.append(Baseline(teaching.TEACHER, self.teaching.predict))
+        best: dict[str, dict[str, list[Prediction]]] = {}
+        for name, predict in methods:
+            scored = filter(data.has_labels, data.evaluated)
+            found = {split: each for split in scored if (each := predict(data.cases[split]))}
             metric = spec.chosen_metric(data.labels)
-            if scores and (name not in best or scores["dev"][metric] > best[name]["dev"][metric]):
-                best[name] = scores
+            if found and (
+                name not in best or self._scores(found)["dev"][metric] > self._scores(best[name])["dev"][metric]
+            ):
+                best[name] = found
         return best
+
+    def _scores(self, found: dict[str, list[Prediction]]) -> Results:
+        return {split: self.data.score(self.spec.task, split, each) for split, each in found.items()}
 
 
 def prepare(sweep: Sweep, folder: files.PathLike) -> tuple[Sweep, TrialInputs]:
     """Returns the sweep with its unset keys filled in, and what its trials read."""
     spec, place = sweep.spec, workdir.Workdir(files.path(folder))
-    data = splits.read(spec.task, spec.data, _fingerprints_in(place), spec.score_overlap)
+    folds = unset_keys.folds_asked_for(sweep)
+    data = splits.read(spec.task, spec.data, _fingerprints_in(place), spec.score_overlap, folds)
     cases = data.cases["train"]
     spec.task.describe(cases, data.labels)
     unset_keys.class_weights(spec, data)  # Bad ones should not wait for a download.
+    _check_methods(spec, data.labels)
     scale = spec.task.score_scale(cases, data.labels) if spec.standardize_scores else None
+    lessons = teaching.prepare(spec, data)
 
-    model = starting_model.load(spec.init, place, Casing(spec.lowercase, spec.strip_accents))
+    casing = Casing(spec.lowercase, spec.strip_accents)
+    model = starting_model.load(spec.init, place, casing, for_classifier=isinstance(spec.task, TextTask))
     tokenizer = place.tokenizer_as_begun(spec.task.adapted_tokenizer(model.tokenizer, cases))
+    fingerprint = f"{tokenizer.fingerprint}-{parameters.checksum(model.params)}"
     model = dataclasses.replace(model, tokenizer=tokenizer, config=spec.model.applied_to(model.config))
     if not spec.has_begun:
         check_coverage(spec.task, cases, tokenizer)
 
-    sweep = unset_keys.fill(sweep, data, model)
-    start = Start(model, cases, _blueprint(place) if spec.has_begun else None, on_all_devices)
+    sweep = unset_keys.fill(sweep, data, model, lessons.unlabelled if lessons else ())
+    start = Start(_for_head(model, sweep.spec), cases, _blueprint(place) if spec.has_begun else None, on_all_devices)
     task, settings, head = sweep.spec.task.adapt(start, sweep.spec.settings, sweep.spec.head)
     spec = dataclasses.replace(sweep.spec, task=task, settings=settings, head=head)
     if weights := unset_keys.class_weights(spec, data):
         listed = [f"{label!r} {weight:.3g}" for label, weight in zip(data.labels, weights, strict=True)]
         log.info("Class weights: %s.", some(listed, 30))
     model.config.check_length(settings.max_length, "max_length")
-    return sweep, TrialInputs(spec, data, start, weights, scale)
+    return sweep, TrialInputs(spec, data, start, weights, scale, fingerprint, lessons)
+
+
+def _check_methods(spec: TaskSpec, labels: Sequence[str]) -> None:
+    """Refuses a method that the user has asked for and the task does not have."""
+    if spec.fit_head and (obstacle := unset_keys.why_no_head_fits(spec, labels)):
+        raise UserError(f"fit_head=True does not go with {obstacle}. Leave it unset.")
+    if spec.baselines and not has_linear_head(spec.task):
+        raise UserError(f"baselines=True means nothing to task.kind={spec.task.kind}. Leave it unset.")
+    if spec.calibrate and not (has_linear_head(spec.task) and len(labels) > 1):
+        raise UserError("calibrate=True is for a classifier's or a tagger's probabilities. Leave it unset.")
+
+
+def _for_head(model: Bundle, spec: TaskSpec) -> Bundle:
+    """Returns the starting model with all that lies between its own last layer and a head that is to be fitted."""
+    if not spec.head.mean_layer:
+        model = mean_layer.removed_from(model)
+    adds_layer = spec.head.mean_layer and not mean_layer.is_in(model)
+    if adds_layer and not (mean_layer.suits(model.config) and isinstance(spec.task, TextTask)):
+        raise UserError("head.mean_layer is for a classifier of texts, on a network like BERT's. Leave it unset.")
+    if adds_layer:
+        model = mean_layer.added_to(model)
+    if not (adds_layer or spec.fit_head):
+        return model
+    network = TaskNetwork(model.config, Head(size=1), HeadOptions())
+    between = {name: part for name, part in parameters.shapes(network, *POSITIONS).items() if name == "transform"}
+    missing = parameters.initialize(
+        {name: between[name] for name in between.keys() - model.params.keys()}, model.config, 0
+    )
+    kept = {name: part for name, part in model.params.items() if name != "classifier"}
+    pooler = {} if between else {"pooler": mean_layer.plain_pooler(model.config)}
+    return dataclasses.replace(model, params=kept | missing | pooler)
 
 
 def check_coverage(task: Task, cases: Sequence[Any], tokenizer: Tokenizer) -> None:

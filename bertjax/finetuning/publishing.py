@@ -54,8 +54,8 @@ def _replace_all(contents: Mapping[files.Path, bytes]) -> None:
 
 def _contents(trial: Outputs, place: Workdir, trial_count: int) -> Iterator[tuple[files.Path, bytes]]:
     """A model's config marks it as complete, so that comes last."""
-    optional = [name for name in (keep_best.SUMMARY, outputs.TRAINED_ON) if (trial.folder / name).exists()]
-    for name in (*optional, *trial.names()):
+    optional = (keep_best.SUMMARY, outputs.TRAINED_ON, outputs.VERDICT, outputs.SUSPECTS)
+    for name in (*(name for name in optional if (trial.folder / name).exists()), *trial.names()):
         yield place.path / name, (trial.folder / name).read_bytes()
     model = Workdir(trial.folder).model
     for file in sorted(files.walk(model), key=lambda file: file == model / huggingface.CONFIG):

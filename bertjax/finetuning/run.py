@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from bertjax.data import rows
 from bertjax.errors import UserError
-from bertjax.finetuning import preparation
+from bertjax.finetuning import cross_validation, preparation
 from bertjax.finetuning.keep_best import SUMMARY, BestScore, BestWeights
 from bertjax.finetuning.outputs import RESULTS, Outputs, Results, read_results
 from bertjax.finetuning.preparation import TrialInputs
@@ -30,8 +31,9 @@ from bertjax.tasks.batches import Batches, BatchPlan, Item
 from bertjax.tasks.forwards import TaskLogits
 from bertjax.tasks.task import INITIAL_MODEL, Setup, Task
 from bertjax.training import autotune, loop, sharding, state, step_cost, workdir
+from bertjax.training.interruptions import HostRequest, requests_on
 from bertjax.training.loss import Halves, Loss, RowKeys, Sums
-from bertjax.training.step import make_step
+from bertjax.training.step import Controls, Step, make_step
 from bertjax.training.step_cost import Pass
 
 _STEPS_TO_CHOOSE_AMONG = 5  # For `keep_best`, in a run of no more than one epoch.
@@ -48,8 +50,8 @@ def run(inputs: TrialInputs, trial: Trial, folder: files.PathLike) -> Results:
         outputs = Outputs(place.path, inputs.spec, inputs.data)
 
         if not hosts.first(lambda: huggingface.is_complete(place.model)):
-            params = finetuning.unless_worse(finetuning.train(place), place)
-            results = finetuning.scorer.write_outputs(params, outputs, inputs.baselines)
+            params = finetuning.calibrated(finetuning.unless_worse(finetuning.train(place), place))
+            results = finetuning.scorer.write_outputs(params, outputs)
             finetuning.export(params, results, place.model)
             log.info("Wrote %s and %s.", place.path / RESULTS, place.model)
             return results
@@ -57,7 +59,10 @@ def run(inputs: TrialInputs, trial: Trial, folder: files.PathLike) -> Results:
         if fault := hosts.first(outputs.fault):
             log.info("%s is trained, but %s. Scoring its model again.", place.path, fault)
             params = finetuning.exported_params(place.model)
-            return finetuning.scorer.write_outputs(params, outputs, inputs.baselines)
+            if inputs.data.folds:
+                finetuning.cross_validate(place)
+                finetuning.calibrated(params)  # For the stored logits. The exported head has its temperature.
+            return finetuning.scorer.write_outputs(params, outputs)
 
         log.info("%s is already finished.", place.path)
         if not hosts.first(lambda: outputs.has_fingerprints):
@@ -96,8 +101,10 @@ class _FineTuning:
             inputs.score_scale,
         )
         self.cases: Sequence[Any] = inputs.data.cases["train"]  # `train` adds any mined negatives.
-        self.best_metric = spec.chosen_metric(labels) if trial.keep_best else None
+        self.best_metric = spec.chosen_metric(labels) if trial.keep_best and not inputs.data.folds else None
         self.kept_step: int | None = None  # Known once a run with `keep_best` has trained.
+        self.temperature: float | None = None
+        self._compiled: tuple[Step, int] | None = None
         if trial.run.optimizer.layer_decay < 1 and encoder.shared_layers:
             raise UserError("layer_decay gives each layer its own rate, and this model's layers share their weights.")
         self.mesh = sharding.make_mesh(sharding.mesh_shape(trial.run.mesh, jax.device_count(), encoder))
@@ -106,7 +113,7 @@ class _FineTuning:
         self.shapes = parameters.shapes(self.network, *POSITIONS)
         self.passes = [Pass(encoder, scores_vocabulary=False)]
         runner = Runner(self.mesh, execution.dtype)
-        self.scorer = Scorer(spec, inputs.data, self.setup, runner, TaskLogits(self.network))
+        self.scorer = Scorer(inputs, self.setup, runner, TaskLogits(self.network))
 
     def train(self, place: workdir.Workdir) -> Params:
         """The parameters of the last step or the best, on the devices. It goes on from the newest checkpoint."""
@@ -117,6 +124,11 @@ class _FineTuning:
         hosts.first(lambda: self._write_blueprint(place))
         if obstacle := families.model_problem(self._bundle(jax.tree.map(_placeholder, self.shapes))):
             log.warning("The fine-tuned model will load in bertjax only: %s.", obstacle)
+
+        tunes = self.cross_validate(place) if self.inputs.data.folds else not self.inputs.spec.only_fits
+        if not tunes:
+            self.kept_step = 0
+            return state.put(self._initial_params(), self.mesh)
 
         best = BestWeights(place.path, self.best_metric) if self.best_metric else None
         if best and self._eval_every >= batches.steps > 1:
@@ -129,7 +141,9 @@ class _FineTuning:
             stages=[loop.Stage(batches.steps, functools.partial(self._begin, batches, place, best))],
             learning_rate=lambda step: trial.learning_rate * trial.schedule(step, batches.steps),
             frozen=("encoder",) if self.network.options.freeze_encoder else (),
-            stops_blow_ups=self.task.loss_has_scale(self.setup.labels),
+            evaluate_start=self.scorer.evaluate if best and self.inputs.spec.fit_head else None,
+            # A fitted head's first loss may be far below a later batch's.
+            stops_blow_ups=self.task.loss_has_scale(self.setup.labels) and not self.inputs.spec.fit_head,
         )
         last = loop.run(job, place, dataclasses.replace(trial.run, eval_every=self._eval_every))
         if best is None:
@@ -143,6 +157,25 @@ class _FineTuning:
             return last
         self.scorer.forget()
         return state.put(params, self.mesh)
+
+    def cross_validate(self, place: workdir.Workdir) -> bool:
+        """Gives the scorer its logits for the training set. Returns whether the encoder is to be tuned."""
+        train_without = functools.partial(self._train_without, place)
+        judged = cross_validation.judge(self.inputs, self.trial, self.setup, place, train_without)
+        self.scorer.out_of_fold = judged.out_of_fold
+        if self.trial.keep_best:
+            metric = self.inputs.spec.chosen_metric(self.setup.labels)
+            record = BestScore(self._batches.steps if judged.tunes_encoder else 0, metric, judged.score)
+            hosts.first(lambda: files.write_json(place.path / SUMMARY, record._asdict()))
+        return judged.tunes_encoder
+
+    def calibrated(self, params: Params) -> Params:
+        """Returns the parameters with a temperature folded into the head, if the run is to have one."""
+        if not self.inputs.spec.calibrate:
+            return params
+        temperature = self.temperature = self.scorer.calibrate(params)
+        name = self.network.head.name
+        return params | {name: jax.tree.map(lambda values: values / temperature, params[name])}
 
     def unless_worse(self, trained: Params, place: workdir.Workdir) -> Params:
         """Returns the trained parameters; or the initial ones, if those were trained for the task and score higher."""
@@ -215,6 +248,14 @@ class _FineTuning:
         }
         if self.kept_step is not None:
             recipe["kept step"] = self.kept_step
+        if self.inputs.spec.fit_head:
+            recipe["head fitted to the frozen encoder first"] = True
+        if self.inputs.data.dev_is_train:
+            recipe["folds, out of which dev was scored"] = self.inputs.spec.folds
+        if self.inputs.teaching:
+            recipe["unlabelled texts that a teacher answered"] = len(self.inputs.teaching.unlabelled)
+        if self.temperature:
+            recipe["temperature"] = self.temperature
         if self.setup.class_weights:
             recipe["class_weights"] = [round(weight, 4) for weight in self.setup.class_weights]
         has_chosen = self.kept_step is not None
@@ -224,40 +265,78 @@ class _FineTuning:
         if self.inputs.spec.score_overlap and (repeats := self.inputs.data.repeats.get("dev")):
             recipe["scored dev examples that repeat a training example"] = len(repeats)
         scores = {f"dev {name}": round(float(value), 4) for name, value in results["dev"].items()}
-        return Change("Fine-tuning", recipe, self._batches.tokens, scores)
+        return Change("Fine-tuning", recipe, 0 if self.kept_step == 0 else self._batches.tokens, scores)
 
     @functools.cached_property
     def _items(self) -> list[Item]:
-        items = self.task.items(self.cases, self.setup)
+        teaching = self.inputs.teaching
+        items = teaching.items(self.setup) if teaching else self.task.items(self.cases, self.setup)
         if not items:
             raise UserError("Nothing in the training set can be trained on.")
         return items
 
     @functools.cached_property
     def _batches(self) -> Batches:
-        trial, items = self.trial, self._items
+        return self._batches_of(self._items)
+
+    def _batches_of(self, items: Sequence[Item], layout: rows.Layout | None = None) -> Batches:
+        trial = self.trial
         total = trial.steps * trial.batch_size if trial.steps else round(trial.epochs * len(items))
         if not total:
             raise UserError(f"epochs={trial.epochs} is too few to train on even one of {len(items):,} examples.")
-        plan = BatchPlan(total, trial.batch_size, trial.run.seed, self.network.config.hidden_size, trial.pack)
+        plan = BatchPlan(total, trial.batch_size, trial.run.seed, self.network.config.hidden_size, trial.pack, layout)
         return self.task.batches(items, plan, self.setup)
 
     @property
     def _eval_every(self) -> int:
         """Returns the steps between evaluations. `keep_best` needs some, so by default it takes an epoch."""
-        if not self.trial.keep_best or self.trial.run.eval_every:
+        if not self.best_metric or self.trial.run.eval_every:
             return self.trial.run.eval_every
         epoch, steps = math.ceil(len(self._items) / self.trial.batch_size), self._batches.steps
         return epoch if epoch < steps else math.ceil(steps / _STEPS_TO_CHOOSE_AMONG)
 
-    def _initial_params(self) -> Params:
-        task = self._bundle({}).task or SavedTask(self.inputs.spec.task.kind)  # As it will be saved.
-        return preparation.initial_params(self.inputs.start.model, task, self.network, self.shapes, self.trial.run.seed)
+    def _initial_params(self, without_fold: int | None = None) -> Params:
+        start, spec = self.inputs.start.model, self.inputs.spec
+        task = self._bundle({}).task or SavedTask(spec.task.kind)  # As it will be saved.
+        if not spec.fit_head:
+            return preparation.initial_params(start, task, self.network, self.shapes, self.trial.run.seed)
+        frozen = self.inputs.simple.frozen
+        fitted = frozen.model if without_fold is None else frozen.by_fold[without_fold]
+        softened = fitted.divided_by(self.inputs.simple.starting_temperature)
+        head = {self.network.head.name: {"kernel": np.float32(softened.kernel), "bias": np.float32(softened.bias)}}
+        given = task_classes.unfold_scale(start.params | head, self.setup.score_scale)
+        return parameters.start_from(given, self.shapes, self.network.config, self.trial.run.seed)
+
+    def _train_without(self, place: workdir.Workdir, fold: int, is_held: np.ndarray) -> np.ndarray:
+        """Returns a fold's logits, after training on the other folds. The run's own compiled step serves for it."""
+        trial, frozen = self.trial, ("encoder",) if self.network.options.freeze_encoder else ()
+        batches = self._batches_of(list(itertools.compress(self._items, ~is_held)), self._batches.layout)
+        with jax.set_mesh(self.mesh):
+            step, multiple = self._step(place)
+            no_requests = requests_on(self.mesh)[HostRequest.NONE]
+            row_count = int(max(each.row_counts(multiple).max() for each in (batches, self._batches)))
+            current = state.initial(self._initial_params(fold), self.mesh, frozen)
+            for index, batch in enumerate(batches.from_step(0, row_count)):
+                place.held.check()
+                rate = trial.learning_rate * trial.schedule(index, batches.steps)
+                on_devices = sharding.put_whole(batch, sharding.batch_sharding(self.mesh))
+                current, metrics = step(current, on_devices, Controls.of(index, rate, trial.run.seed, no_requests))
+                metrics.read()
+        return self.scorer.outputs(current.params, list(itertools.compress(self.cases, is_held)))
 
     def _begin(self, batches: Batches, place: workdir.Workdir, best: BestWeights | None, done: int) -> loop.Work:
-        settings, mesh = self.trial.run, self.mesh
         if best:
             best.begin(done, first_evaluation=self._eval_every)
+        step, multiple = self._step(place)
+        put = functools.partial(sharding.put_whole, shardings=sharding.batch_sharding(self.mesh))
+        on_devices = map(put, batches.from_step(done, multiple))
+        return loop.Work(step, on_devices, self.scorer.evaluate, after_evaluation=best.consider if best else None)
+
+    def _step(self, place: workdir.Workdir) -> tuple[Step, int]:
+        """Returns the step, and the number that a batch's rows must be a multiple of."""
+        if self._compiled:
+            return self._compiled
+        settings, mesh, batches = self.trial.run, self.mesh, self._batches
         accumulation = settings.accumulation or self._accumulation(batches)
         multiple = sharding.replicas(mesh.shape) * accumulation
         most_rows = int(batches.row_counts(multiple).max()) * batches.rows_per_group
@@ -280,10 +359,8 @@ class _FineTuning:
         )
         network = self.network.clone(execution=dataclasses.replace(execution, attention=attention))
         loss = make_loss(self.task, network, self.setup)
-        step = make_step(loss, settings.optimizer, mesh, execution.dtype, accumulation)
-        put = functools.partial(sharding.put_whole, shardings=sharding.batch_sharding(mesh))
-        on_devices = map(put, batches.from_step(done, multiple))
-        return loop.Work(step, on_devices, self.scorer.evaluate, after_evaluation=best.consider if best else None)
+        self._compiled = make_step(loss, settings.optimizer, mesh, execution.dtype, accumulation), multiple
+        return self._compiled
 
     def _accumulation(self, batches: Batches) -> int:
         """The fewest micro-batches that are expected to fit in memory. Empty rows make any number divide the batch."""

@@ -46,7 +46,17 @@ class TaskSpec:
     strip_accents: bool | None
     model: ModelKeys
     head: HeadOptions
+    fit_head: bool = False  # Whether the head starts as a linear model that was fitted to the frozen encoder.
+    folds: int = 0
+    calibrate: bool = False
+    baselines: bool = False
+    teacher: str = ""
     has_begun: bool = False  # If so, its values are those that it began with, and none is to be worked out again.
+
+    @property
+    def only_fits(self) -> bool:
+        """Whether nothing is left to train once the head is fitted."""
+        return self.fit_head and self.head.freeze_encoder
 
     def chosen_metric(self, labels: Sequence[str]) -> str:
         allowed = self.task.metrics(labels)

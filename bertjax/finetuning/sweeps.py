@@ -83,6 +83,9 @@ def _sweep(sweep: Sweep, folder: files.PathLike) -> Results:
             log.info("%s, %s: %s", split, method, _listed(scores))
     inputs.spec.task.review_scores(results["dev"], {method: found.get("dev", {}) for method, found in others.items()})
     _give_verdict(sweep, inputs, results, folder)
+    verdict = files.path(folder) / outputs.VERDICT
+    if sentence := hosts.first(lambda: files.read_json(verdict)["sentence"] if verdict.exists() else ""):
+        log.info("%s", sentence)
     return results
 
 
@@ -182,7 +185,7 @@ def _give_verdict(sweep: Sweep, inputs: TrialInputs, results: Results, folder: f
     if found.has_learned:
         log.info("%s", found.sentence)
         return
-    rate = unset_keys.suitable_rate(inputs.spec, inputs.start.model)
+    rate = unset_keys.suitable_rate(inputs.spec, inputs.start.model, inputs.data.labels)
     is_tried = any(trial.learning_rate == rate for trial in sweep.trials)
     cures = "more examples, more epochs or a larger model" if is_tried else f"--config.learning_rate={rate:g}"
     message = f"{found.sentence} Check the columns and the labels, and try {cures} in another --workdir."

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bertjax.errors import UserError
-from bertjax.interop import huggingface, loader, tensors
+from bertjax.interop import huggingface, loader, mean_layer, tensors
 from bertjax.interop.bundle import Bundle
 from bertjax.model import parameters
 from bertjax.system import files
@@ -27,10 +27,14 @@ _BERTS_OWN_BIAS = "cls.predictions.bias"
 log = logging.getLogger(__name__)
 
 
-def load(model: files.PathLike, workdir: Workdir, casing: Casing, weights: bool = True) -> Bundle:
-    """A MODEL, for the run or the sweep in `workdir`."""
+def load(
+    model: files.PathLike, workdir: Workdir, casing: Casing, weights: bool = True, for_classifier: bool = False
+) -> Bundle:
+    """A MODEL, for the run or the sweep in `workdir`. A classifier's mean layer is kept only for another classifier."""
     run = workdir.begun_run()
     bundle = loader.load_with(model, functools.partial(_read_tokenizer, run=run, casing=casing), weights)
+    if not for_classifier:
+        bundle = mean_layer.removed_from(bundle)
     stored = run and run.stored_config()
     if not (run and stored and bundle.params):
         return bundle

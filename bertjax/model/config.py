@@ -228,6 +228,9 @@ class HeadOptions:
     """The `head.*` keys. The defaults are the paper's fine-tuning, and transformers'."""
 
     pooling: str = "cls"  # How an example becomes one vector, in a head that pools.
+    mean_layer: bool = (
+        False  # Whether the encoder's last layer gives every token the mean. See `interop/mean_layer.py`.
+    )
     features: str = "last"
     freeze_encoder: bool = False
     bilstm_layers: int = 0

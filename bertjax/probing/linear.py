@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,13 +14,13 @@ import numpy as np
 
 from bertjax import tasks
 from bertjax.data import tables
-from bertjax.data.labelled import conll, sources
+from bertjax.data.labelled import conll, sources, spans
 from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle
 from bertjax.probing.probe import CHUNK_TOKENS, LENGTH, NotFinite, Probe, ProbeCost, sampled
 from bertjax.system import files, progress
-from bertjax.tasks import predicting, splits
+from bertjax.tasks import linear, predicting, splits
 from bertjax.tasks.batches import NO_TAG
 from bertjax.tasks.outcomes import Outcomes
 from bertjax.tasks.predicting import Runnable
@@ -32,7 +31,6 @@ from bertjax.text.examples import Example
 
 PENALTY = 10.0  # On the squared weights, with standardised features. It is against the sum of the losses.
 MOST_TEXTS, MOST_WORDS = 10_000, 80_000  # That are trained on.
-_ITERATIONS = 200
 _FEWEST_CASES = 300
 _TEXT_COLUMNS, _PAIR_COLUMN = "text,sentence,sentence1", "sentence2"  # The later names are GLUE's.
 _TREEBANKS = (".conll", ".conllu")
@@ -108,24 +106,11 @@ class LinearProbe(Probe):
 
 def fit(features: np.ndarray, targets: np.ndarray, outputs: int) -> Callable[[np.ndarray], np.ndarray]:
     """Returns a function from vectors [..., hidden] to logits [..., outputs]. One output is a regression."""
-    from sklearn import exceptions, linear_model, preprocessing
+    from sklearn import preprocessing
 
     scaler = preprocessing.StandardScaler().fit(features)
-    kernel, bias = np.zeros((features.shape[1], outputs)), np.zeros(outputs)
-    if outputs == 1:
-        ridge = linear_model.Ridge(PENALTY).fit(scaler.transform(features), targets)
-        kernel[:, 0], bias[0] = ridge.coef_, ridge.intercept_
-    else:
-        seen = np.unique(targets)
-        bias[~np.isin(np.arange(outputs), seen)] = -1e9
-        if len(seen) > 1:
-            logistic = linear_model.LogisticRegression(max_iter=_ITERATIONS, tol=1e-3)
-            with warnings.catch_warnings(action="ignore", category=exceptions.ConvergenceWarning):
-                # Lighter examples make a heavier penalty, whose own keyword differs between releases.
-                logistic.fit(scaler.transform(features), targets, sample_weight=1 / PENALTY)
-            fitted = seen[-len(logistic.coef_) :]  # Of two classes, only the second has weights.
-            kernel[:, fitted], bias[fitted] = logistic.coef_.T, logistic.intercept_
-    return lambda vectors: (vectors - scaler.mean_) / scaler.scale_ @ kernel + bias
+    model = linear.fit(scaler.transform(features), targets, outputs, 1 / PENALTY)
+    return lambda vectors: model((vectors - scaler.mean_) / scaler.scale_)
 
 
 def is_in(data: ReadOptions) -> bool:
@@ -150,7 +135,11 @@ def read(data: ReadOptions) -> LinearProbe:
     train, dev = read_splits.cases["train"], read_splits.scored("dev", read_splits.cases["dev"])
 
     is_tagging = isinstance(task, Tagging)
-    share = MOST_WORDS / sum(len(case.words) for case in train) if is_tagging else MOST_TEXTS / len(train)
+    share = (
+        MOST_WORDS / sum(len(" ".join(task.texts_of(case)).split()) for case in train)
+        if is_tagging
+        else MOST_TEXTS / len(train)
+    )
     if share < 1:
         train = sampled(train, share, least=1)
         log.info("The probe is fitted on a sample of %s training examples.", f"{len(train):,}")
@@ -184,7 +173,7 @@ def _with_usual_columns(source: TableSource, data: ReadOptions) -> ReadOptions:
 
 def _has_tags(source: TableSource, data: ReadOptions) -> bool:
     """Whether a file has a tag for each word: in a treebank, in lists in a table, or at the end of each line."""
-    if source.suffix in _TREEBANKS:
+    if source.suffix in _TREEBANKS or (source.format and spans.has_some(source, data)):
         return True
     if source.format and tables.has_column(source, data, "words,tokens"):
         return not tables.has_column(source, data, _TEXT_COLUMNS) or tables.has_column(source, data, "tags,ner_tags")

@@ -11,14 +11,15 @@ import numpy as np
 
 from bertjax.errors import UserError
 from bertjax.finetuning import scoring
-from bertjax.finetuning.outputs import BASELINES, RESULTS, RecordedRun
+from bertjax.finetuning.comparison import TITLES
+from bertjax.finetuning.outputs import BASELINES, RESULTS, SUSPECTS, VERDICT, RecordedRun
 from bertjax.reporting import runs
 from bertjax.reporting.runs import Run
 from bertjax.system import files, markup
 from bertjax.system.markup import Html, tag
 from bertjax.tasks import outcomes
 from bertjax.tasks.outcomes import Confusion, Outcomes, Scores, bootstrap_intervals
-from bertjax.tasks.splits import Splits
+from bertjax.tasks.task import Text
 
 MISTAKES_SHOWN = 25
 _LARGEST_MATRIX = 30  # Classes. With more, the commonest confusions are listed.
@@ -36,13 +37,17 @@ def section(run: Run, data_path: str | None) -> Iterator[Html]:
     if not results:
         yield markup.note("Scores and mistakes will be here when the run has finished.")
         return
-    if best := run.optional("best.json"):
+    yield from _baselines(run)
+    if folds := run.config.get("folds"):
+        method = "stayed frozen" if run.optional("best.json").get("step") == 0 else "was trained on every example"
+        yield markup.note(f"The run was judged by cross-validation in {folds} folds, and its encoder {method}.")
+    elif best := run.optional("best.json"):
         kept = f"The model is that of step {best['step']:,}, which had the best dev {best['metric']}."
         yield markup.note(f"{kept} So its dev scores are a little too high.")
     recorded = RecordedRun(run.path, run.config)
     try:
         data = recorded.splits(data_path)
-        cases, outcomes = _dev(recorded, data)
+        cases, outcomes = recorded.dev_outcomes(data)
     except UserError as error:
         reason = (
             f"The confusion matrix and the mistakes need the run's dev set and its predictions. {error} Run `report` "
@@ -66,23 +71,36 @@ def section(run: Run, data_path: str | None) -> Iterator[Html]:
     if confusion := outcomes.confusion():
         yield from _matrix(confusion) if len(confusion.labels) <= _LARGEST_MATRIX else _commonest(confusion)
     yield from _mistakes(cases, outcomes)
+    yield from _suspects(run)
 
 
-def _dev(run: RecordedRun, data: Splits) -> tuple[list[Any], Outcomes]:
-    """A workdir keeps its predictions, but not the texts and labels that they are about."""
-    cases = data.cases["dev"]
-    texts = {}
-    for name in run.task.prediction_files("dev", run.settings):
-        with files.open_bytes(run.path / name) as stream:
-            texts[name] = stream.read().decode(errors="replace")
-    try:
-        found = run.task.from_files(cases, texts)
-        if len(found) != len(cases):
-            raise ValueError(f"{len(found)} predictions for {len(cases)} examples")
-        scored = data.scored("dev", cases)
-        return scored, run.task.compare(scored, data.scored("dev", found), data.labels)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Its dev predictions are damaged ({error}); `finetune` writes them again.") from error
+def _baselines(run: Run) -> Iterator[Html]:
+    verdict, stored = run.optional(VERDICT), run.optional(RESULTS)
+    if not verdict:
+        return
+    split, metric = verdict["split"], verdict["metric"]
+    scores = {"this model": stored, **stored.get(BASELINES, {})}
+    rows = [[TITLES.get(name, name), f"{found[split][metric]:.4f}"] for name, found in scores.items()]
+    yield tag("h3", "Beside simpler methods")
+    yield tag("p", verdict["sentence"], css_class="warning" if verdict["lead"][1] < 0 else "note")
+    yield markup.table(("Method", f"{runs.metric_title(metric)} on {split}"), rows)
+
+
+def _suspects(run: Run) -> Iterator[Html]:
+    file = run.path / SUSPECTS
+    found = [row for _, row in files.parse_json_lines(files.read_lines(file), str(file))] if file.exists() else []
+    if not found:
+        return
+    rows = []
+    for suspect in found[:MISTAKES_SHOWN]:
+        case = Text(suspect["text"], suspect.get("text_pair"), suspect["label"], suspect["where"])
+        where = tag("span", case.where, css_class="note")
+        rows.append([_texts(case), suspect["label"], suspect["predicted"], f"{suspect['probability']:.3g}", where])
+    yield tag("h3", "Training labels that look wrong")
+    yield markup.note(
+        f"Each was judged by a model that had not seen it, and that may itself be wrong. {SUSPECTS} has {len(found)}."
+    )
+    yield markup.table(("Text", "Label", "Predicted", "Probability", "Where"), rows)
 
 
 def _scores(results: Mapping[str, Scores], intervals: Mapping[str, outcomes.Interval]) -> Iterator[Html]:

@@ -28,7 +28,7 @@ _SHORT_PERCENTILE = 10
 class Tags(NamedTuple):
     """The label of an item whose tokens each have a class."""
 
-    by_token: np.ndarray  # [tokens, ...]: a class, or `NO_TAG`.
+    by_token: np.ndarray  # [tokens, ...]: a class or its probability, or `NO_TAG`.
 
 
 class Item(NamedTuple):
@@ -44,6 +44,7 @@ class BatchPlan(NamedTuple):
     seed: int
     width: int  # The model's hidden size, which says how much longer rows cost in attention.
     packing: bool = True
+    layout: Layout | None = None  # That of other batches, whose compiled step these are to share.
 
 
 def labelled_arrays(packed: Sequence[Sequence[Item]], count: int, layout: Layout) -> dict[str, np.ndarray]:
@@ -56,7 +57,8 @@ def labelled_arrays(packed: Sequence[Sequence[Item]], count: int, layout: Layout
     batch = rows.arrays(examples, count, Layout(layout.length, layout.slots * len(sample.examples)))
 
     if isinstance(sample.label, Tags):
-        labels = np.full((count, layout.length, *sample.label.by_token.shape[1:]), NO_TAG, np.int32)
+        dtype = np.float32 if sample.label.by_token.dtype.kind == "f" else np.int32
+        labels = np.full((count, layout.length, *sample.label.by_token.shape[1:]), NO_TAG, dtype)
         for row, items in enumerate(packed):
             tags = np.concatenate([item.label.by_token for item in items])
             labels[row, : len(tags)] = tags
@@ -88,7 +90,7 @@ class Batches:
         shuffles = [np.random.default_rng([plan.seed, epoch]).permutation(len(items)) for epoch in epochs]
         self._order = np.concatenate(shuffles)[: plan.total]
         self.steps = math.ceil(plan.total / plan.batch_size)
-        self.layout = self._choose_layout()
+        self.layout = plan.layout or self._choose_layout()
         self._rows_needed = np.array([self._rows_in(step) for step in range(self.steps)])
 
     @property

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,12 @@ from bertjax.data.tables.source import ReadOptions, TableSource, names
 from bertjax.errors import UserError
 from bertjax.model.config import Head
 from bertjax.system import progress
-from bertjax.tasks import outcomes
+from bertjax.tasks import linear, outcomes, tf_idf
 from bertjax.tasks.batches import Item
+from bertjax.tasks.linear import LinearHeadTask
 from bertjax.tasks.metrics import softmax
 from bertjax.tasks.predicting import Prediction
-from bertjax.tasks.task import Guess, Predictor, Setup, Task, plain, report_truncation
+from bertjax.tasks.task import Guess, Predictor, Setup, plain, report_truncation
 from bertjax.text.examples import Example
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Choices(NamedTuple):
     where: str = ""
 
 
-class MultipleChoice(Task[Choices]):
+class MultipleChoice(LinearHeadTask[Choices]):
     kind = "choice"
     name = "choose"
     unset_keys = ()
@@ -79,15 +80,31 @@ class MultipleChoice(Task[Choices]):
         by_item = logits.reshape(*batch["labels"].shape, -1)  # [rows, items, choices]
         return cross_entropy(by_item, batch["labels"], batch["weights"])
 
-    def predict(self, cases: Sequence[Choices], predictors: Sequence[Predictor]) -> list[Prediction]:
+    def outputs(self, cases: Sequence[Choices], predictor: Predictor) -> np.ndarray:
+        return np.stack(predictor.logits([example for case in cases for example in _examples(case, predictor.setup)]))
+
+    def targets(self, cases: Sequence[Choices], setup: Setup) -> np.ndarray:
+        """To a linear model, each choice is right or wrong on its own."""
+        return np.array([[place == case.label] for case in cases for place in range(len(case.choices))])
+
+    def from_logits(self, cases: Sequence[Choices], members: Sequence[np.ndarray], setup: Setup) -> list[Prediction]:
         boundaries = np.cumsum([len(case.choices) for case in cases])[:-1]
-        each = []
-        for predictor in predictors:
-            examples = [example for case in cases for example in _examples(case, predictor.setup)]
-            scores = np.concatenate(predictor.logits(examples))
-            each.append([softmax(of_case) for of_case in np.split(scores, boundaries)])
-        means = (np.mean(probabilities, axis=0) for probabilities in zip(*each, strict=True))
-        return [{"label": int(mean.argmax()), "probabilities": mean.tolist()} for mean in means]
+        means = [softmax(scores).mean(axis=0) for scores in np.split(np.array(members)[..., 0], boundaries, axis=1)]
+        return [
+            {"label": int(mean.argmax()), "probabilities": mean.tolist(), "margin": float(linear.margins(mean))}
+            for mean in means
+        ]
+
+    def predict(self, cases: Sequence[Choices], predictors: Sequence[Predictor]) -> list[Prediction]:
+        return self.from_logits(cases, [self.outputs(cases, each) for each in predictors], predictors[0].setup)
+
+    def tf_idf(self, cases: Sequence[Choices], setup: Setup) -> Callable[[Sequence[Choices]], Any]:
+        """The choices alone, whose wording often gives the right one away."""
+        features = tf_idf.of_texts([choice for case in cases for choice in case.choices], outputs=1)
+        return lambda others: features([choice for case in others for choice in case.choices])
+
+    def size(self, case: Choices) -> float:
+        return len(case.choices)
 
     def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
         return ("accuracy",)

@@ -14,7 +14,7 @@ from bertjax.data.labelled import labels as score_cells
 from bertjax.data.tables.source import ReadOptions, TableSource, names
 from bertjax.errors import UserError, some
 from bertjax.interop.task_classes import Scale
-from bertjax.tasks import outcomes, texts, windows
+from bertjax.tasks import linear, outcomes, texts, windows
 from bertjax.tasks.batches import Item
 from bertjax.tasks.metrics import softmax
 from bertjax.tasks.multi_label import MultiLabel
@@ -106,17 +106,22 @@ class Classification(TextTask):
             raise UserError(f"Every training example has the score {scores[0]:g}. Check the column in data.label.")
         return Scale(float(scores.mean()), float(scores.std()))
 
-    def items(self, cases: Sequence[Text], setup: Setup) -> list[Item]:
+    def targets(self, cases: Sequence[Text], setup: Setup) -> np.ndarray:
+        if _is_regression(setup.labels):
+            return _scores(cases)
+        classes: dict[Any, int] = {label: index for index, label in enumerate(setup.labels)}
+        return np.array([classes[case.label] for case in cases])
+
+    def items_for(self, cases: Sequence[Text], targets: np.ndarray, setup: Setup) -> list[Item]:
         if _is_regression(setup.labels):
             mean, deviation = setup.score_scale or Scale(0.0, 1.0)
-            return texts.items(cases, ((_scores(cases) - mean) / deviation).tolist(), setup)
-        classes: dict[Any, int] = {label: index for index, label in enumerate(setup.labels)}
-        return texts.items(cases, [classes[case.label] for case in cases], setup)
+            targets = (targets.ravel() - mean) / deviation
+        return texts.items(cases, targets.tolist() if targets.ndim == 1 else list(targets), setup)
 
     def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
         import jax.numpy as jnp
 
-        from bertjax.training.loss import Sum, cross_entropy
+        from bertjax.training.loss import Sum, cross_entropy, soft_cross_entropy
 
         if "owners" in batch:
             logits = windows.pool_batch(logits, jnp.asarray(batch["owners"]), _is_regression(setup.labels))
@@ -124,6 +129,9 @@ class Classification(TextTask):
         if _is_regression(setup.labels):
             squared_errors = (logits[..., 0] - labels) ** 2
             return {"loss": Sum((squared_errors * weights).sum(), weights.sum())}
+        if labels.ndim == logits.ndim:  # A teacher's probabilities.
+            by_class = labels @ jnp.asarray(setup.class_weights) if setup.class_weights else 1.0
+            return soft_cross_entropy(logits, labels, weights * by_class)
         sums = cross_entropy(logits, labels, weights)
         if setup.class_weights:  # A weighted mean, as in PyTorch. The accuracy still counts every example once.
             by_class = weights * jnp.asarray(setup.class_weights)[labels]
@@ -133,22 +141,23 @@ class Classification(TextTask):
     def loss_has_scale(self, labels: Sequence[str]) -> bool:
         return not _is_regression(labels)
 
-    def predict(self, cases: Sequence[Text], predictors: Sequence[Predictor]) -> list[Prediction]:
-        labels = predictors[0].setup.labels
-        readings = [texts.read_with(predictor, cases, _is_regression(labels)) for predictor in predictors]
+    def answers(self, cases: Sequence[Text], model: Predictor, setup: Setup) -> np.ndarray:
+        outputs = self.outputs(cases, model)
+        return outputs if _is_regression(setup.labels) else softmax(outputs)[:, model.label_order(setup.labels)]
+
+    def from_logits(self, cases: Sequence[Text], members: Sequence[np.ndarray], setup: Setup) -> list[Prediction]:
+        labels = setup.labels
         if _is_regression(labels):
-            scores = np.mean([reading.logits[:, 0] for reading in readings], axis=0)
-            found: list[Prediction] = [{"score": score} for score in scores.tolist()]
-        else:
-            each = [
-                softmax(reading.logits)[:, predictor.label_order(labels)]
-                for predictor, reading in zip(predictors, readings, strict=True)
-            ]
-            found = [
-                {"label": labels[mean.argmax()], "probabilities": dict(zip(labels, mean.tolist(), strict=True))}
-                for mean in np.mean(each, axis=0)
-            ]
-        return [prediction | notes for prediction, notes in zip(found, readings[0].notes, strict=True)]
+            return [{"score": score} for score in np.mean(members, axis=0)[:, 0].tolist()]
+        means = np.mean(list(map(softmax, members)), axis=0)
+        return [
+            {
+                "label": labels[mean.argmax()],
+                "probabilities": dict(zip(labels, mean.tolist(), strict=True)),
+                "margin": margin,
+            }
+            for mean, margin in zip(means, linear.margins(means).tolist(), strict=True)
+        ]
 
     def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
         if _is_regression(labels):

@@ -11,6 +11,7 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
+_CALIBRATION_BINS = 15
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _CHINESE_CHARACTER = re.compile("([\u4e00-\u9fa5])")  # The range that MLQA's scorer uses.
@@ -75,6 +76,15 @@ def classification(gold: ArrayLike, predicted: ArrayLike, classes: int) -> dict[
         "precision": float(counts.precision[scored].mean()),
         "recall": float(counts.recall[scored].mean()),
     }
+
+
+def calibration_error(confidences: np.ndarray, is_right: np.ndarray) -> float:
+    """Returns the expected calibration error of Guo et al. (2017).
+
+    It is the mean gap between how sure the predictions are and how often they are right, over bins of equal width.
+    """
+    bins = np.fmin(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+    return float(np.abs(np.bincount(bins, confidences - is_right)).sum() / len(bins))
 
 
 def multi_label(gold: ArrayLike, predicted: ArrayLike) -> dict[str, float]:

@@ -84,8 +84,11 @@ class MultiLabel(TextTask):
         balanced = self.balanced_weights(cases, labels)
         return tuple(math.sqrt(max(weight, 1)) for weight in balanced) if max(balanced) > 1 / RARE else ()
 
-    def items(self, cases: Sequence[Text], setup: Setup) -> list[Item]:
-        return texts.items(cases, list(_indicators(map(_labels_of, cases), setup.labels)), setup)
+    def targets(self, cases: Sequence[Text], setup: Setup) -> np.ndarray:
+        return _indicators(map(_labels_of, cases), setup.labels)
+
+    def items_for(self, cases: Sequence[Text], targets: np.ndarray, setup: Setup) -> list[Item]:
+        return texts.items(cases, list(targets), setup)
 
     def loss(self, logits: "jax.Array", batch: "Batch", setup: Setup) -> "Sums":
         """PyTorch's `BCEWithLogitsLoss`, with the class weights as its `pos_weight`."""
@@ -96,27 +99,27 @@ class MultiLabel(TextTask):
 
         if "owners" in batch:
             logits = windows.pool_batch(logits, jnp.asarray(batch["owners"]), are_scores=False)
-        applies, weights = batch["labels"] > 0, batch["weights"]
+        applies, weights = batch["labels"], batch["weights"]  # 0 or 1, or a teacher's probability.
         if_applies = jax.nn.softplus(-logits) * jnp.asarray(setup.class_weights or 1.0)
-        losses = jnp.where(applies, if_applies, jax.nn.softplus(logits)).mean(-1)
-        is_right = ((logits > 0) == applies).all(-1)
+        losses = (applies * if_applies + (1 - applies) * jax.nn.softplus(logits)).mean(-1)
+        is_right = ((logits > 0) == (applies > 0.5)).all(-1)
         return {
             "loss": Sum((losses * weights).sum(), weights.sum()),
             "accuracy": Sum(jnp.where(is_right, weights, 0).sum(), weights.sum()),
         }
 
+    def answers(self, cases: Sequence[Text], model: Predictor, setup: Setup) -> np.ndarray:
+        return scipy.special.expit(self.outputs(cases, model))[:, model.label_order(setup.labels)]
+
     def predict(self, cases: Sequence[Text], predictors: Sequence[Predictor]) -> list[Prediction]:
-        labels = predictors[0].setup.labels
-        readings = [texts.read_with(predictor, cases) for predictor in predictors]
-        each = [
-            scipy.special.expit(reading.logits.astype(np.float64))[:, predictor.label_order(labels)]
-            for predictor, reading in zip(predictors, readings, strict=True)
-        ]
         threshold = sum(predictor.setup.settings.label_threshold for predictor in predictors) / len(predictors)
-        return [
-            _decided(dict(zip(labels, means.tolist(), strict=True)), threshold) | notes
-            for means, notes in zip(np.mean(each, axis=0), readings[0].notes, strict=True)
-        ]
+        settings = dataclasses.replace(predictors[0].setup.settings, label_threshold=threshold)
+        return self.decide(super().predict(cases, predictors), settings)
+
+    def from_logits(self, cases: Sequence[Text], members: Sequence[np.ndarray], setup: Setup) -> list[Prediction]:
+        means = scipy.special.expit(np.array(members, np.float64)).mean(axis=0)
+        threshold = setup.settings.label_threshold
+        return [_decided(dict(zip(setup.labels, mean, strict=True)), threshold) for mean in means.tolist()]
 
     def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
         return ("f1", "macro_f1", "accuracy", "precision", "recall")
@@ -170,4 +173,5 @@ def _indicators(label_sets: Iterable[Sequence[str]], labels: Sequence[str]) -> n
 
 def _decided(probabilities: dict[str, float], threshold: float) -> dict[str, Any]:
     chosen = [label for label, probability in probabilities.items() if probability > threshold]
-    return {"labels": chosen, "probabilities": probabilities}
+    margin = min(abs(probability - threshold) for probability in probabilities.values())
+    return {"labels": chosen, "probabilities": probabilities, "margin": margin}

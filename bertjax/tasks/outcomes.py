@@ -151,13 +151,15 @@ class Classes(Outcomes):
         numbers = {label: number for number, label in enumerate(labels)}
         self._gold = np.array([numbers[label] for label in gold])
         self._predicted = np.array([numbers[label] for label in predicted])
-        self._labels, self._confidences = labels, confidences
+        self._labels, self._confidences = labels, np.asarray(confidences)
 
     def __len__(self) -> int:
         return len(self._gold)
 
     def scores_of(self, chosen: np.ndarray) -> Scores:
-        return metrics.classification(self._gold[chosen], self._predicted[chosen], len(self._labels))
+        gold, predicted = self._gold[chosen], self._predicted[chosen]
+        error = metrics.calibration_error(self._confidences[chosen], gold == predicted)
+        return metrics.classification(gold, predicted, len(self._labels)) | {"calibration_error": error}
 
     def by_class(self) -> dict[str, ClassScore]:
         return _by_class(self._labels, metrics.count_classes(self._gold, self._predicted, len(self._labels)))
@@ -170,7 +172,7 @@ class Classes(Outcomes):
     def mistakes(self) -> Iterator[Mistake]:
         for case in np.flatnonzero(self._gold != self._predicted).tolist():
             gold, predicted = self._labels[self._gold[case]], self._labels[self._predicted[case]]
-            yield Mistake(case, gold, predicted, self._confidences[case])
+            yield Mistake(case, gold, predicted, float(self._confidences[case]))
 
 
 class LabelSets(Outcomes):
@@ -286,17 +288,15 @@ class Answers(Outcomes):
                 yield Mistake(case, gold, self._predicted[case], self._confidences[case])
 
 
-class Entities(Outcomes):
-    """A tag for each word of a sentence. The classes are the types of entity."""
+class Spans(Outcomes):
+    """Entities by their offsets in each text. One is right if its type and both ends are. The classes are the types."""
 
     mistake_size = "entities missed or wrong"
 
     def __init__(
-        self, gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]], words: Sequence[Sequence[str]]
+        self, gold: Sequence[Sequence[Entity]], predicted: Sequence[Sequence[Entity]], texts: Sequence[Sequence[str]]
     ):
-        self._gold = [entities(tags) for tags in gold]
-        self._predicted = [entities(tags) for tags in predicted]
-        self._words = words
+        self._gold, self._predicted, self._texts = gold, predicted, texts
         self._types = sorted({entity.type for found in (*self._gold, *self._predicted) for entity in found})
         right = [set(actual) & set(found) for actual, found in zip(self._gold, self._predicted, strict=True)]
         # Each field is [sentences, types].
@@ -337,8 +337,18 @@ class Entities(Outcomes):
         return counts
 
     def _listed(self, case: int, found: Sequence[Entity]) -> str:
-        words = self._words[case]
-        return "; ".join(f"{' '.join(words[entity.start : entity.end])} ({entity.type})" for entity in found)
+        text = self._texts[case]
+        between = "" if isinstance(text, str) else " "
+        return "; ".join(f"{between.join(text[entity.start : entity.end])} ({entity.type})" for entity in found)
+
+
+class Entities(Spans):
+    """A tag for each word of a sentence."""
+
+    def __init__(
+        self, gold: Sequence[Sequence[str]], predicted: Sequence[Sequence[str]], words: Sequence[Sequence[str]]
+    ):
+        super().__init__(list(map(entities, gold)), list(map(entities, predicted)), words)
 
 
 class Interval(NamedTuple):

@@ -4,6 +4,8 @@ A run that was given no dev set holds out a tenth of its training set, the same 
 
 Cases that would give each other away, such as the sentences of one document, form a *group*, which stays on one side.
 Otherwise the dev score would partly measure what the model has memorised. Each class gets its own tenth.
+
+For cross-validation the training set is dealt into *folds* in the same way, and nothing is held out.
 """
 
 import collections
@@ -28,6 +30,9 @@ SMALL_OVERLAP = 0.02  # Up to this share of a split may repeat another without a
 
 T = TypeVar("T")
 HELD_OUT = 0.1
+FOLDS = 3  # Each more costs most of a run.
+TRUSTED = 200  # A dev set of this size can choose between models. Its accuracy is still uncertain by 5 points or so.
+FEW_LABELS = round(TRUSTED / HELD_OUT)
 _LEAST_TO_SHARE = 4  # A class with this many examples gives one to the dev set.
 _LARGEST_SHARE = 1 / 3  # Of the cases. Groups that would hold out more are too coarse.
 
@@ -41,6 +46,12 @@ class Splits:
     # By split, the indices of the cases that repeat a training example.
     repeats: Mapping[str, Collection[int]] = dataclasses.field(default_factory=dict, compare=False)
     scores_repeats: bool = dataclasses.field(default=False, compare=False)  # They are predicted in any case.
+    folds: tuple[int, ...] = ()  # That of each training case, if the run is cross-validated.
+
+    @property
+    def dev_is_train(self) -> bool:
+        """Whether the dev scores are those of the training set, each case by a model that never saw it."""
+        return self.cases["dev"] is self.cases["train"]
 
     @property
     def evaluated(self) -> list[str]:
@@ -73,15 +84,24 @@ class Splits:
         return digest.hexdigest()[:16]
 
 
-def read(task: Task, data: ReadOptions, begun_with: Collection[str | None] = (), score_overlap: bool = False) -> Splits:
+def read(
+    task: Task,
+    data: ReadOptions,
+    begun_with: Collection[str | None] = (),
+    score_overlap: bool = False,
+    folds: int | None = 0,
+) -> Splits:
     """Reads and checks a task's splits.
 
     `begun_with` has the fingerprints that a workdir stored, so that a run keeps the splits that it began with.
     Examples that repeat a training example are left out of the scores, unless `score_overlap`.
+    `folds` is the number for cross-validation. None means some only if the labels are too few for a dev set.
     """
     found = sources.find(data, has_begun=bool(begun_with))
     cases = {split: read_one(task, source, data, split) for split, source in found.items()}
     labels = _checked_labels(task, cases, data)
+    if dealt := _folds(task, cases, folds):
+        return _with_overlap(task, Splits({"dev": cases["train"]} | cases, labels, folds=dealt), score_overlap)
     splits, how = Splits(cases, labels), ""
     if "dev" not in found:
         parts, how = hold_out_dev(task, cases["train"])
@@ -157,6 +177,34 @@ def hold_out_dev(task: Task, cases: Sequence[Any]) -> tuple[dict[str, list[Any]]
     # If each group is the last of some class, one class has to do without training examples.
     held = _choose(groups, classes, wanted) or _choose(groups, [()] * len(cases), wanted)
     return _parted(cases, held), _describe(copies, too_coarse)
+
+
+def deal(task: Task, cases: Sequence[Any], count: int) -> tuple[int, ...]:
+    """Returns each case's fold. Each class is spread over the folds, and a group stays in one.
+
+    With fewer groups than `count` there are fewer folds.
+    """
+    by_grouping = (_groups(map(grouping.keys, cases)) for grouping in task.groupings(cases))
+    fine_enough = (groups for groups in by_grouping if 2 * count * max(np.bincount(groups)) <= len(cases))
+    groups = next(fine_enough, None) or _groups([task.split_key(case)] for case in cases)
+    sizes, classes = collections.Counter(groups), [sorted(task.classes_of(case)) for case in cases]
+    filled, fold_of = [0] * count, {}
+    for index in sorted(np.random.RandomState(0).permutation(len(cases)).tolist(), key=classes.__getitem__):
+        if groups[index] not in fold_of:
+            fold = fold_of[groups[index]] = filled.index(min(filled))
+            filled[fold] += sizes[groups[index]]
+    return tuple(fold_of[group] for group in groups)
+
+
+def _folds(task: Task, cases: Mapping[str, Sequence[Any]], count: int | None) -> tuple[int, ...]:
+    has_few = len(cases["train"]) < FEW_LABELS and len(cases.get("dev", ())) < TRUSTED
+    wanted = FOLDS * has_few if count is None else count
+    dealt = deal(task, cases["train"], min(wanted, len(cases["train"]))) if wanted else ()
+    if len(set(dealt)) == wanted:
+        return dealt
+    if count:
+        raise UserError(f"folds={count} is more than the {len(set(dealt))} different training example(s).")
+    return ()
 
 
 def earlier_splits(cases: Sequence[Any]) -> Iterator[dict[str, list[Any]]]:
@@ -247,7 +295,8 @@ def _with_overlap(task: Task, splits: Splits, score_overlap: bool) -> Splits:
     """Finds and reports the examples of each labelled split that an earlier split has too."""
     keys = {split: [task.split_key(case) for case in cases] for split, cases in splits.cases.items()}
     repeats = {}
-    for earlier, later in itertools.combinations(["train", *filter(splits.has_labels, splits.evaluated)], 2):
+    others = [split for split in splits.evaluated if splits.cases[split] is not splits.cases["train"]]
+    for earlier, later in itertools.combinations(["train", *filter(splits.has_labels, others)], 2):
         seen, cases = set(keys[earlier]), splits.cases[later]
         shared = [index for index, key in enumerate(keys[later]) if key in seen]
         if not shared or earlier not in ("train", "dev"):

@@ -44,7 +44,20 @@ MIN_LENGTH = 8
 _CHARACTERS_PER_TOKEN = 4
 _FEW_TRUNCATED = 0.01  # Of the texts. Clean data has that many long ones, so they get no warning.
 INITIAL_MODEL = "initial_model"  # The baseline that a trained model must beat, or else that one is exported.
+GUESS = "guess"  # The baseline that ignores the text.
 RARE = 0.25  # A class is rare if it has less than this share of the commonest one's examples.
+# The paper's fine-tuning, for each key that a run can work out instead. See `finetuning/unset_keys.py`.
+PAPERS_VALUES = {
+    "learning_rate": 2e-5,
+    "epochs": 3.0,
+    "max_length": 128,
+    "class_weights": "",
+    "keep_best": False,
+    "fit_head": False,
+    "folds": 0,
+    "calibrate": False,
+    "baselines": False,
+}
 
 T = TypeVar("T")
 Case = TypeVar("Case")
@@ -66,6 +79,14 @@ class Guess(NamedTuple):
     description: str  # Such as "always answering 'spam'".
     metric: str  # The one to compare by.
     predict: Callable[[Any], Prediction]  # For a case.
+
+
+class Choice(NamedTuple):
+    """A value that a run has worked out for a config key."""
+
+    key: str
+    value: Any
+    reason: str  # Empty for a value that changes nothing, and is not logged.
 
 
 class Baseline(NamedTuple):
@@ -181,9 +202,11 @@ class Task(InferenceTask, Generic[Case]):
     usual_length: int | None = None  # For a model from elsewhere, which does not say what it was trained at.
     usual_rate = 2e-5  # For BERT-Base, if the config sets none.
     usual_epochs = 3.0  # Likewise, for a large training set.
-    # The keys that its config leaves for the run to work out. The others of these four get the paper's values.
-    unset_keys: tuple[str, ...] = ("learning_rate", "epochs", "max_length", "class_weights")
-    inherited_keys: tuple[str, ...] = ()  # Its settings that come from the starting model, unless the user sets them.
+    # The keys that its config leaves for the run to work out. The others of these get the paper's values.
+    unset_keys: tuple[str, ...] = tuple(PAPERS_VALUES)
+    inherited_keys: tuple[
+        str, ...
+    ] = ()  # Its settings that are `inherited` or `worked_out`, unless the user sets them.
     has_label_column = True  # Whether `data.label` says where its labels are.
     couples_rows = False  # Whether its loss compares the examples of a batch. See `training.loss.Loss`.
 
@@ -212,6 +235,14 @@ class Task(InferenceTask, Generic[Case]):
     def classes_of(self, case: Case) -> Collection[str]:
         """Returns the classes that a case shows. An automatic dev set has its share of each."""
         return ()
+
+    def scored_units(self, cases: Sequence[Case]) -> int:
+        """Returns how many things a score on these cases counts, which says how far it can be trusted."""
+        return len(cases)
+
+    def estimated_items(self, cases: Sequence[Case], max_length: int) -> int:
+        """Returns about how many items these cases make, without tokenising them."""
+        return len(cases)
 
     def texts_of(self, case: Any) -> list[str]:
         """Returns all the texts of a case that the model reads."""
@@ -245,6 +276,10 @@ class Task(InferenceTask, Generic[Case]):
     def inherited(self, model: Bundle) -> dict[str, Any]:
         """Returns the starting model's values for those of `inherited_keys` that it has."""
         return {}
+
+    def worked_out(self, cases: Sequence[Case], model: Bundle) -> Iterable[Choice]:
+        """Returns values that suit a training set, for `max_length` or `inherited_keys`. They outrank the usual."""
+        return ()
 
     def adapted_tokenizer(self, tokenizer: Tokenizer, cases: Sequence[Case]) -> Tokenizer:
         """Returns the starting model's tokenizer as the task trains with it and exports it."""

@@ -4,21 +4,22 @@ import dataclasses
 import logging
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertjax.data.labelled.inputs import InputColumns
+from bertjax.data.labelled.inputs import Input, InputColumns
 from bertjax.data.tables.output import ResultColumn
 from bertjax.data.tables.source import ReadOptions, TableSource
 from bertjax.errors import UserError, some
 from bertjax.model.config import Head
 from bertjax.system import progress
-from bertjax.tasks import windows
+from bertjax.tasks import tf_idf, windows
 from bertjax.tasks.batches import Batches, BatchPlan, Item
+from bertjax.tasks.linear import TeachableTask
 from bertjax.tasks.predicting import Prediction, Runnable
-from bertjax.tasks.task import Grouping, Predictor, Setup, Task, TaskSettings, Text, plain, report_truncation
+from bertjax.tasks.task import Grouping, Predictor, Setup, TaskSettings, Text, plain, report_truncation
 from bertjax.text.examples import Example
 
 MAX_CLASSES = 10_000
@@ -69,7 +70,7 @@ class TextLogits(NamedTuple):
     notes: list[Prediction]  # For each text, its number of `windows` and of pieces `truncated`, where those apply.
 
 
-class TextTask(Task[Text]):
+class TextTask(TeachableTask[Text]):
     kind = "classification"
     name = "classify"
     settings_class = TextSettings
@@ -93,6 +94,30 @@ class TextTask(Task[Text]):
     def batches(self, items: Sequence[Item], plan: BatchPlan, setup: Setup) -> Batches:
         has_windows = any(len(item.examples) > 1 for item in items)
         return windows.WindowBatches(items, plan) if has_windows else Batches(items, plan)
+
+    def unlabelled(self, given: Input) -> Text:
+        first, *second = (text.strip() for text in given.texts())
+        return Text(first, next(iter(second), None), where=given.where)
+
+    def outputs(self, cases: Sequence[Text], predictor: Predictor) -> np.ndarray:
+        return read_with(predictor, cases).logits
+
+    def predict(self, cases: Sequence[Text], predictors: Sequence[Predictor]) -> list[Prediction]:
+        setup = predictors[0].setup
+        readings = [read_with(predictor, cases) for predictor in predictors]
+        members = [
+            reading.logits[:, predictor.label_order(setup.labels)]
+            for predictor, reading in zip(predictors, readings, strict=True)
+        ]
+        found = self.from_logits(cases, members, setup)
+        return [prediction | notes for prediction, notes in zip(found, readings[0].notes, strict=True)]
+
+    def tf_idf(self, cases: Sequence[Text], setup: Setup) -> Callable[[Sequence[Text]], Any]:
+        if all(case.text_pair is None for case in cases):
+            of_texts = tf_idf.of_texts([case.text for case in cases], len(setup.labels))
+            return lambda others: of_texts([case.text for case in others])
+        of_pairs = tf_idf.of_pairs([(case.text, case.text_pair or "") for case in cases], len(setup.labels))
+        return lambda others: of_pairs([(case.text, case.text_pair or "") for case in others])
 
     def predictors(self, models: Sequence[Runnable], max_length: int | None = None, **options: Any) -> list[Predictor]:
         members = super().predictors(models, max_length, **options)
@@ -170,7 +195,8 @@ def items(cases: Sequence[Text], targets: Sequence[Any], setup: Setup) -> list[I
     return made
 
 
-def read_with(predictor: Predictor, cases: Sequence[Text], are_scores: bool = False) -> TextLogits:
+def read_with(predictor: Predictor, cases: Sequence[Text]) -> TextLogits:
+    are_scores = len(predictor.setup.labels) == 1
     by_case = [_examples(case, predictor.setup) for case in progress.logged(cases, "Tokenising", len(cases))]
     by_example = np.stack(predictor.logits([example for examples in by_case for example in examples]))
     boundaries = np.cumsum([len(examples) for examples in by_case])[:-1]

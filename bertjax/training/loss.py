@@ -94,6 +94,13 @@ def cross_entropy(logits: jax.Array, labels: jax.Array, weights: jax.Array, pref
     return sums
 
 
+def soft_cross_entropy(logits: jax.Array, probabilities: jax.Array, weights: jax.Array) -> Sums:
+    """`cross_entropy` with a probability for each class as the target. The accuracy is against the likeliest."""
+    losses = -(probabilities * jax.nn.log_softmax(logits)).sum(-1)
+    sums = cross_entropy(logits, probabilities.argmax(-1), weights)
+    return sums | {"loss": Sum((losses * weights).sum(), weights.sum())}
+
+
 def vocabulary_cross_entropy(logits: jax.Array, labels: jax.Array, weights: jax.Array, prefix: str = "") -> Sums:
     """`cross_entropy`, with sums of the log-partition, log(sum(exp(logits))), and of its square.
 

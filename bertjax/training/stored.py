@@ -56,6 +56,13 @@ BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     # Fine-tuning.
     "class_weights": "",
     "layer_decay": 1.0,
+    "fit_head": False,
+    "folds": 0,
+    "calibrate": False,
+    "baselines": False,
+    "head.mean_layer": False,
+    "task.unit": "words",
+    "data.unlabelled": "",
     "task.multi_label": False,
     "task.label_threshold": 0.5,
     "task.long_text": "truncate",

@@ -12,5 +12,5 @@ from bertjax.config import stock
 def get_config():
     config = stock("finetune/conll.py")
     config.head.update(freeze_encoder=True, features="concat_last_four", bilstm_layers=2, bilstm_size=768)
-    config.update(learning_rate=1e-3, epochs=10.0)
+    config.update(learning_rate=1e-3, epochs=10.0, calibrate=False)
     return config

@@ -11,6 +11,7 @@ from bertjax.task_config import defaults
 def get_config():
     config = defaults()
     config.update(learning_rate=2e-5, epochs=3.0, max_length=128, class_weights="")
+    config.update(keep_best=False, fit_head=False, folds=0, calibrate=False, baselines=False)
     config.sweep.glue_tasks = ("mnli", "qqp", "qnli", "sst2", "cola", "stsb", "mrpc", "rte")
     config.sweep.learning_rates = (5e-5, 4e-5, 3e-5, 2e-5)
     return config

@@ -75,7 +75,7 @@ def arguments(models, toy):
 
     def arguments(name, workdir, variant="bert", **keys):
         usual = {"init": models / variant, "data.path": toy / name, "max_length": 32, "batch_size": 16}
-        keys = usual | {"learning_rate": 0.01, "epochs": 10} | keys
+        keys = usual | {"learning_rate": 0.01, "epochs": 10, "baselines": False} | keys
         flags = [f"--config.{key}={value}" for key, value in keys.items()]
         return ["--config", f"configs/finetune/{name}.py", "--workdir", str(workdir), *flags]
 

@@ -52,7 +52,7 @@ def test_swag(shared, tmp_path):
 
 @pytest.mark.parametrize(("name", "flags"), [("conll", []), ("conll_features", ["--config.head.bilstm_size=64"])])
 def test_tagging(shared, tmp_path, name, flags):
-    assert list(run(name, shared / "data/wnut17", tmp_path, *flags)) == ["dev", "test"]
+    assert list(run(name, shared / "data/wnut17", tmp_path, *flags)) == ["dev", "test", "baselines"]
 
 
 def test_classify(shared, tmp_path):

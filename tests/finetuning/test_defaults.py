@@ -110,7 +110,7 @@ def test_a_model_that_learned_nothing_is_a_failure_unless_its_run_was_cut_short(
 @pytest.mark.parametrize(("right", "total", "expected"), [(52, 100, "has learned nothing"), (60, 100, "beats a guess")])
 def test_a_gain_within_the_luck_of_the_dev_set_is_no_gain(right, total, expected):
     cases = [Text(str(number), label="ab"[number % 2]) for number in range(total)]
-    data = Splits({"train": cases, "dev": cases}, ("a", "b"))
+    data = Splits({"train": cases, "dev": list(cases)}, ("a", "b"))
     assert expected in scoring.judge(TASKS["classification"], data, {"accuracy": right / total}).sentence
 
 

@@ -52,7 +52,9 @@ def test_classes_agree_with_scikit_learn(data, count):
     assert found.confusion() == (labels, sklearn.metrics.confusion_matrix(gold, predicted, labels=labels).tolist())
     gold, predicted = gold[chosen], predicted[chosen]
     scored = labels[1:] if count == 2 else None
-    assert found.scores_of(chosen) == pytest.approx(
+    scores = found.scores_of(chosen)
+    assert 0 <= scores.pop("calibration_error") <= 1
+    assert scores == pytest.approx(
         {
             "accuracy": sklearn.metrics.accuracy_score(gold, predicted),
             **averages(gold, predicted, "macro", scored),

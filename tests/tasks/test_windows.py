@@ -12,7 +12,7 @@ from bertjax.data.labelled.conll import Sentence
 from bertjax.data.labelled.inputs import Input
 from bertjax.data.labelled.squad import Answer, Question
 from bertjax.errors import UserError
-from bertjax.tasks import TASKS, classification, span, tagging
+from bertjax.tasks import TASKS, classification, span, units
 from bertjax.tasks.span import SpanSettings
 from bertjax.tasks.tagging import TaggingSettings
 from bertjax.tasks.task import MIN_LENGTH, Predictor, Setup
@@ -121,7 +121,7 @@ def test_a_sentence_gets_context_from_its_own_document_only():
     def texts(**settings):
         return [
             "".join(TOKENIZER.tokens(w.example.input_ids[1:-1]))
-            for w in tagging.windows(sentences, setup(("O",), **settings))
+            for w in units.windows(sentences, setup(("O",), **settings))
         ]
 
     assert texts(max_length=8) == ["aaaaxx", "aaxxbb", "xxbbbb", "c"]
@@ -158,4 +158,5 @@ def test_answers_and_tags_follow_any_tokenizers_template_and_words(template, bef
     (found,) = TAGGING.results(
         [passage], [by_piece(dataclasses.replace(chosen, settings=TaggingSettings(max_length)), {"▁ban": (0, 1)})]
     )
-    assert found["entities"] == [{"type": "X", "text": "baning", "start": start, "end": start + 6}]
+    probability = pytest.approx(1 / (1 + np.exp(-1)))
+    assert found["entities"] == [{"type": "X", "text": "baning", "start": start, "end": start + 6, "probability": probability}]

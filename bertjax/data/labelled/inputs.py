@@ -23,7 +23,7 @@ from bertjax.errors import UserError, some
 from bertjax.system import files
 
 PAIR_SEPARATOR = " ||| "  # As in the original's extract_features.py.
-INPUT_FORMATS = ("text", *dict.fromkeys(FORMATS.values()))
+INPUT_FORMATS = ("text", "document", *dict.fromkeys(FORMATS.values()))
 DELIMITED = ("csv", "tsv")
 STANDARD_INPUT = "Standard input"
 _LINES = ("text", "jsonl")  # These are answered as they arrive. A table is read more than once.
@@ -121,6 +121,8 @@ class InputFile:
 
     def read(self, quiet: bool = False) -> Iterator[Input]:
         """`quiet` is for a second reading, which has nothing new to say."""
+        if self.format == "document":
+            return iter([self._document()])
         if self.format == "text":
             splits_lines = self.needs.splits_lines and self.flags.text_pair != tables.NO_PAIR
             return _plain_inputs(self._lines(), str(self.source), splits_lines)
@@ -132,6 +134,18 @@ class InputFile:
             return ""
         layout = delimited.find_dialect(self.source, self.flags.encoding, _wanted(self.flags, self.needs))
         return layout.delimiter if len(layout.header.keys) > 1 else ""
+
+    def _document(self) -> Input:
+        """Returns the whole file as one text. Its line ends stay, so that offsets into it are right."""
+        name, lines, size = str(self.source), [], 0
+        with files.open_bytes(self.source.location) as stream:
+            for _, line in files.decode_lines(stream, name, self.flags.encoding, keep_ends=True):
+                lines.append(line)
+                size += len(line)
+                if size > files.MAX_LINE_CHARACTERS:
+                    raise UserError(f"{name} is over the limit of {files.MAX_LINE_CHARACTERS:,} characters for a text.")
+        text = "".join(lines)
+        return Input(name, {"text": text}, Row(name, _ONE_TEXT, [text]))
 
     def _lines(self) -> Iterator[Line]:
         if self.arriving is not None:
@@ -221,12 +235,12 @@ def open_file(file: str | None, flags: InputOptions, needs: InputColumns, twice:
 
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(files.open_bytes(file)) if file else sys.stdin.buffer
-        is_binary = form not in ("", *_LINES, *DELIMITED)
+        is_binary = form not in ("", "document", *_LINES, *DELIMITED)
         lines = files.decode_lines(stream, name, flags.encoding, keep_ends=True)
         if not form:
             form, lines = _with_format(name, lines, flags, needs, is_typed=file is None and stream.isatty())
-        if form == "text" and flags.name_columns:
-            raise UserError("--text, --text-pair, --columns and --header-row are for a table, not for --format text.")
+        if form in ("text", "document") and flags.name_columns:
+            raise UserError(f"--text, --text-pair, --columns and --header-row are for a table, not --format {form}.")
         suffix = "" if FORMATS.get(files.suffix(name)) == form else f".{form}"
         source = TableSource(file or "", shown_as=name, suffix_given=suffix)
 

@@ -33,6 +33,7 @@ class ReadOptions:
     test: str = ""
     prefer: str = ""  # Of several names that could be one split, take the one that contains this.
     extra: str = ""  # More files to score or predict, if they exist. Each is reported under its own name.
+    unlabelled: str = ""  # Texts for a teacher to label: a table, or a text on each line.
     encoding: str = "utf-8"
     text: str = "text"
     text_pair: str = ""  # Empty takes a column called text_pair if there is one, and "none" never does.

@@ -9,7 +9,7 @@ from bertjax.data.labelled.conll import Sentence
 from bertjax.data.labelled.inputs import Input
 from bertjax.data.labelled.squad import Answer, Question
 from bertjax.data.sampling.pipeline import Pipeline
-from bertjax.tasks import TASKS, span, tagging
+from bertjax.tasks import TASKS, span, units
 from bertjax.tasks.tagging import TaggingSettings
 from bertjax.tasks.task import Predictor, Setup
 
@@ -24,7 +24,7 @@ def by_piece(setup, logits_of_ids):
 
 def test_tagging_sees_words_as_in_running_text_and_finds_them_again(subword):
     setup = Setup(subword, ("O", "B-CITY"), TaggingSettings(), False)
-    (window,) = tagging.windows([Sentence(("Anna", "in", "Paris"))], setup)
+    (window,) = units.windows([Sentence(("Anna", "in", "Paris"))], setup)
     assert window.example.input_ids[1:-1] == subword.encode(" Anna in Paris").ids
 
     subword = subword.with_words({len(subword): "Rome"})
