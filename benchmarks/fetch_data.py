@@ -94,6 +94,12 @@ def codah(get: Get) -> Files:
     return {name: get(f"{home}/{name}") for name in ("train.tsv", "dev.tsv")}
 
 
+def banking77(get: Get) -> Files:
+    """Banking77's customer questions, by Casanueva and colleagues (CC BY 4.0)."""
+    home = f"{_GITHUB}/PolyAI-LDN/task-specific-datasets/master/banking_data"
+    return {name: get(f"{home}/{name}") for name in ("train.csv", "test.csv")}
+
+
 def blimp(get: Get) -> Files:
     """The first 30 minimal pairs of each of BLiMP's 67 paradigms, by Warstadt and colleagues (CC BY 4.0)."""
     with zipfile.ZipFile(io.BytesIO(get("codeload.github.com/alexwarstadt/blimp/zip/refs/heads/master"))) as archive:
@@ -145,7 +151,7 @@ def german(get: Get) -> Files:
     return files | {"agreement.jsonl.gz": gzip.compress("".join(lines).encode())}
 
 
-_FETCHES = (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah, blimp, ncbi_disease, german)
+_FETCHES = (wikipedia, books, glue, squad, xquad, multilingual, wnut17, codah, banking77, blimp, ncbi_disease, german)
 SETS = {fetch.__name__.replace("_", "-"): fetch for fetch in _FETCHES}
 
 

@@ -23,7 +23,7 @@ _OPTIONS = ("baseline", "characters", "retriever", "candidates", "width", "posit
 _DATA_KEYS = {
     key: default
     for key, default in (dataclasses.asdict(ReadOptions()) | dataclasses.asdict(Reading())).items()
-    if key not in ("path", "train", "dev", "test", "extra")
+    if key not in ("path", "train", "dev", "test", "extra", "unlabelled")
 }
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _LIST_OF_NUMBERS = re.compile(r"\[\n[-+.,e\d\s]+\]")

@@ -11,7 +11,7 @@ _MAIN_KEYS = """
 
 configs, in configs/finetune/:
   classify.py           a class, several labels or a score, for a text or a pair
-  conll.py              a tag for each word
+  conll.py              a tag for each word, or entities by their offsets
   squad1.py, squad2.py  answers in a passage
   swag.py               multiple choice
   embed.py, rerank.py   an embedder or a reranker, for search
@@ -22,6 +22,7 @@ main keys:
   data.path             a labelled file, or a folder with train, dev and test files
   data.text, data.text_pair, data.label    the names of its columns
   learning_rate, epochs, max_length        classify.py and conll.py work these out unless you set them
+  teacher, data.unlabelled                 a fine-tuned model to learn from, and more texts for it to label
   batch_size, keep_best, task.multi_label, task.long_text
 """
 

@@ -140,7 +140,7 @@ class _FineTuning:
             initial_params=self._initial_params,
             stages=[loop.Stage(batches.steps, functools.partial(self._begin, batches, place, best))],
             learning_rate=lambda step: trial.learning_rate * trial.schedule(step, batches.steps),
-            frozen=("encoder",) if self.network.options.freeze_encoder else (),
+            frozen=self._frozen,
             evaluate_start=self.scorer.evaluate if best and self.inputs.spec.fit_head else None,
             # A fitted head's first loss may be far below a later batch's.
             stops_blow_ups=self.task.loss_has_scale(self.setup.labels) and not self.inputs.spec.fit_head,
@@ -288,6 +288,13 @@ class _FineTuning:
         return self.task.batches(items, plan, self.setup)
 
     @property
+    def _frozen(self) -> tuple[str, ...]:
+        """A fitted head stays as it is. It could lower the loss by growing alone, and the encoder would learn little."""
+        if self.inputs.spec.fit_head:
+            return tuple(sorted(self.shapes.keys() - {"encoder"}))
+        return ("encoder",) if self.network.options.freeze_encoder else ()
+
+    @property
     def _eval_every(self) -> int:
         """Returns the steps between evaluations. `keep_best` needs some, so by default it takes an epoch."""
         if not self.best_metric or self.trial.run.eval_every:
@@ -309,13 +316,13 @@ class _FineTuning:
 
     def _train_without(self, place: workdir.Workdir, fold: int, is_held: np.ndarray) -> np.ndarray:
         """Returns a fold's logits, after training on the other folds. The run's own compiled step serves for it."""
-        trial, frozen = self.trial, ("encoder",) if self.network.options.freeze_encoder else ()
+        trial = self.trial
         batches = self._batches_of(list(itertools.compress(self._items, ~is_held)), self._batches.layout)
         with jax.set_mesh(self.mesh):
             step, multiple = self._step(place)
             no_requests = requests_on(self.mesh)[HostRequest.NONE]
             row_count = int(max(each.row_counts(multiple).max() for each in (batches, self._batches)))
-            current = state.initial(self._initial_params(fold), self.mesh, frozen)
+            current = state.initial(self._initial_params(fold), self.mesh, self._frozen)
             for index, batch in enumerate(batches.from_step(0, row_count)):
                 place.held.check()
                 rate = trial.learning_rate * trial.schedule(index, batches.steps)

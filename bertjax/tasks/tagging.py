@@ -55,6 +55,7 @@ _CHARACTERS_OF_A_TEXT = 40  # See `size`. So the limit comes to about 150,000 wo
 class TaggingSettings(TaskSettings):
     document_context: bool = True  # A sentence is tagged with as much of its document around it as fits.
     unit: str = "words"  # What gets a tag, in a text that does not come split into words.
+    joint: bool = False  # Whether a text's tags are chosen together, so that every entity begins with a B-.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,7 +77,7 @@ class Tagging(TeachableTask[Tagged]):
     has_label_column = False
     usual_rate = 5e-5
     usual_epochs = 4.0
-    inherited_keys = ("unit",)
+    inherited_keys = ("unit", "joint")
 
     def read(self, source: TableSource, data: ReadOptions) -> list[Tagged]:
         return list(spans.read(source, data) if spans.are_in(source, data) else conll.read(source, data))
@@ -142,6 +143,7 @@ class Tagging(TeachableTask[Tagged]):
         unit, shares = units.largest_that_fits(cases, model.tokenizer)
         cuts = ", ".join(f"{1 - share:.1%} in whole {name}" for name, share in shares.items())
         yield Choice("task.unit", unit, f"of the training set's entities, these can be marked exactly: {cuts}")
+        yield Choice("task.joint", True, "tags that are chosen together leave fewer fragments of entities")
 
     def targets(self, cases: Sequence[Tagged], setup: Setup) -> np.ndarray:
         classes = {label: index for index, label in enumerate(setup.labels)}
@@ -190,7 +192,7 @@ class Tagging(TeachableTask[Tagged]):
 
     def from_logits(self, cases: Sequence[Tagged], members: Sequence[np.ndarray], setup: Setup) -> list[Prediction]:
         by_case = _by_case(cases, np.mean(list(map(softmax, members)), axis=0), setup)
-        return [_prediction(case, *each, setup.labels) for case, each in zip(cases, by_case, strict=True)]
+        return [_prediction(case, *each, setup) for case, each in zip(cases, by_case, strict=True)]
 
     def tf_idf(self, cases: Sequence[Tagged], setup: Setup) -> Callable[[Sequence[Tagged]], Any]:
         def words(some_cases: Sequence[Tagged]) -> list[list[str]]:
@@ -246,21 +248,22 @@ class Tagging(TeachableTask[Tagged]):
     def results(self, parsed: Sequence[Tagged], predictors: Sequence[Predictor], **options: Any) -> list[Prediction]:
         """An input with a list of `words` instead of a `text` also gets their `tags`, and offsets into them joined."""
         results = []
-        for case, own, probabilities, labels in self._answered(parsed, predictors):
-            result: Prediction = {"entities": _entities_in(own, probabilities, labels)}
+        for case, own, probabilities, setup in self._answered(parsed, predictors):
+            chosen = _chosen(probabilities, setup)
+            result: Prediction = {"entities": _entities_in(own, probabilities, chosen, setup.labels)}
             if isinstance(case, Sentence):
-                result["tags"] = [labels[index] for index in probabilities.argmax(axis=1)]
+                result["tags"] = [setup.labels[index] for index in chosen]
             results.append(result | {"margin": float(linear.margins(probabilities).min(initial=1.0))})
         return results
 
     def _answered(
         self, cases: Sequence[Tagged], predictors: Sequence[Predictor]
-    ) -> Iterator[tuple[Tagged, Units, np.ndarray, Sequence[str]]]:
-        """Yields each case, the first model's units of it, the mean probabilities for those, and the tags' names."""
+    ) -> Iterator[tuple[Tagged, Units, np.ndarray, Setup]]:
+        """Yields each case, the first model's units of it, the mean probabilities for those, and its setup."""
         setup = predictors[0].setup
         mean = np.mean([self.answers(cases, predictor, setup) for predictor in predictors], axis=0)
         for case, (own, probabilities) in zip(cases, _by_case(cases, mean, setup), strict=True):
-            yield case, own, probabilities, setup.labels
+            yield case, own, probabilities, setup
 
 
 def _tags_used(case: Tagged) -> Sequence[str]:
@@ -278,18 +281,38 @@ def _by_case(cases: Sequence[Tagged], by_unit: np.ndarray, setup: Setup) -> Iter
         done += len(own.spans)
 
 
-def _prediction(case: Tagged, own: Units, probabilities: np.ndarray, labels: Sequence[str]) -> Prediction:
+def _chosen(probabilities: np.ndarray, setup: Setup) -> np.ndarray:
+    """Returns each unit's tag. Chosen together, by Viterbi's algorithm, an I- follows only a tag of its own type."""
+    if not (setup.settings.joint and len(probabilities)):
+        return probabilities.argmax(axis=1)
+    tags = list(entity_tags(setup.labels).values())
+    may_follow = [[not tag.startswith("I-") or before[1:] == tag[1:] for tag in tags] for before in (*tags, OUTSIDE)]
+    barred = np.where(may_follow, 0, -np.inf)
+    logs = np.log(np.maximum(probabilities, 1e-300))
+    best, came_from = logs[0] + barred[-1], np.zeros(logs.shape, int)
+    for index in range(1, len(logs)):
+        paths = best[:, None] + barred[:-1]
+        came_from[index], best = paths.argmax(axis=0), paths.max(axis=0) + logs[index]
+    chosen = np.full(len(logs), best.argmax())
+    for index in range(len(logs) - 1, 0, -1):
+        chosen[index - 1] = came_from[index, chosen[index]]
+    return chosen
+
+
+def _prediction(case: Tagged, own: Units, probabilities: np.ndarray, setup: Setup) -> Prediction:
+    chosen = _chosen(probabilities, setup)
     if isinstance(case, MarkedText):
-        return {"entities": _entities_in(own, probabilities, labels)}
-    return {"words": case.words, "tags": [labels[index] for index in probabilities.argmax(axis=1)]}
+        return {"entities": _entities_in(own, probabilities, chosen, setup.labels)}
+    return {"words": case.words, "tags": [setup.labels[index] for index in chosen]}
 
 
-def _entities_in(own: Units, probabilities: np.ndarray, labels: Sequence[str]) -> list[Prediction]:
+def _entities_in(own: Units, probabilities: np.ndarray, chosen: np.ndarray, labels: Sequence[str]) -> list[Prediction]:
     """An entity's probability is that of all its tags together."""
     usual, found = entity_tags(labels), []
-    for entity in entities([usual[labels[index]] for index in probabilities.argmax(axis=1)]):
+    of_chosen = probabilities[np.arange(len(chosen)), chosen]
+    for entity in entities([usual[labels[index]] for index in chosen]):
         start, end = own.spans[entity.start][0], own.spans[entity.end - 1][1]
-        probability = float(probabilities[entity.start : entity.end].max(axis=1).prod())
+        probability = float(of_chosen[entity.start : entity.end].prod())
         found.append(
             {"type": entity.type, "text": own.text[start:end], "start": start, "end": end, "probability": probability}
         )

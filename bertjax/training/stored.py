@@ -62,6 +62,7 @@ BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     "baselines": False,
     "head.mean_layer": False,
     "task.unit": "words",
+    "task.joint": False,
     "data.unlabelled": "",
     "task.multi_label": False,
     "task.label_threshold": 0.5,

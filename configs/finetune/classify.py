@@ -4,7 +4,7 @@
 
 The columns are `text` and `label` unless data.text, data.text_pair and data.label name others.
 To predict a number instead of a class, add --config.data.labels=score.
-The rate, the epochs, the length and the weights of rare classes follow the model and the data, unless you set them.
+The run works out the rest from the model and the data, unless you set it: see docs/fine-tuning.md.
 """
 
 from bertjax.task_config import defaults

@@ -1,4 +1,4 @@
-"""CoNLL-2003 named entities, or any file with a word and its tag on each line.
+"""CoNLL-2003 named entities, any file with a word and its tag on each line, or texts with entities as offsets.
 
     bertjax finetune --config configs/finetune/conll.py --config.data.path=conll2003
 

@@ -150,21 +150,19 @@ def test_a_killed_run_resumes_to_the_same_choices_and_weights(finished, command,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rate", "is_tuned"), [(1.0, False), (0.003, True)])
+@pytest.mark.parametrize(("rate", "is_tuned"), [(1.0, False), (0.01, True)])
 def test_the_encoder_is_tuned_only_where_that_is_better(command, models, tmp_path, rate, is_tuned):
-    """No linear model can tell whether two words agree. A rate of 1 ruins any encoder."""
-    pairs = [(first, second) for first in ("good", "bad") for second in ("ann", "lee")] * 30
-    rows = [
-        {"text": sentence(" ".join(pair), number), "label": str((pair[0] == "good") == (pair[1] == "ann"))}
-        for number, pair in enumerate(pairs)
-    ]
-    data = write(tmp_path / "a.jsonl", rows if is_tuned else reviews(range(60)))
-    keys = {"learning_rate": rate, "epochs": 40, "folds": 3, "fit_head": True, "keep_best": True, "baselines": False}
-    assert command(data, tmp_path / "run", **keys) == 0
+    """Where the two words have one vector, no head can tell them apart. A rate of 1 ruins any encoder."""
+    model = bertjax.load(models / "bert")
+    before = model.params["encoder"]["embeddings"]["word"] = model.params["encoder"]["embeddings"]["word"].copy()
+    if is_tuned:
+        before[model.tokenizer.pieces.index("good")] = before[model.tokenizer.pieces.index("bad")]
+    model.save(tmp_path / "start")
+    data = write(tmp_path / "a.jsonl", reviews(range(60)))
+    keys = {"learning_rate": rate, "epochs": 20, "folds": 3, "fit_head": True, "keep_best": True, "baselines": False}
+    assert command(data, tmp_path / "run", init=tmp_path / "start", **keys) == 0
     assert bool(files.read_json(tmp_path / "run/best.json")["step"]) == is_tuned
-    before, after = (
-        loader.load(model).params["encoder"]["embeddings"]["word"] for model in (models / "bert", tmp_path / "run")
-    )
+    after = loader.load(tmp_path / "run").params["encoder"]["embeddings"]["word"]
     assert np.array_equal(before, after) != is_tuned
     assert files.read_json(tmp_path / "run/results.json")["dev"]["accuracy"] > 0.9
     assert cli.run(report.main, [str(tmp_path / "run")]) == 0
@@ -207,7 +205,12 @@ def test_the_choices_follow_the_data_and_the_model_and_what_the_user_sets_stands
         embedder = dataclasses.replace(loader.load(models / "bert"), embedding=Embedding(pooling))
         huggingface.save(embedder, tmp_path / pooling)
         assert methods(many, init=tmp_path / pooling) == (0, True, pooling == "mean", True)
-    assert methods(data, "sst2", **{"data.text": "text", "data.labels": "", "max_length": 64}) == (0, False, False, False)
+    assert methods(data, "sst2", **{"data.text": "text", "data.labels": "", "max_length": 64}) == (
+        0,
+        False,
+        False,
+        False,
+    )
 
     assert chosen(data)["class_weights"] == "0.9677,1.034"  # 31 against 29 is chance,
     uneven = write(tmp_path / "uneven/a.jsonl", reviews(range(100)) + reviews(range(100, 300, 2)))

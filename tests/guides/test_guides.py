@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import gzip
 import json
 import shutil
 
@@ -54,20 +55,32 @@ def test_adapting_a_model_to_a_field(shared, tmp_path):
     assert scores_in(elsewhere)["masked_lm_loss_change"] > 0
 
 
-def test_a_classifier_from_a_spreadsheet_to_onnx(shared, tmp_path):
-    def reviews(split):
-        _, *lines = (shared / f"data/glue/SST-2/{split}.tsv").read_text().splitlines()
-        cells = (line.split("\t") for line in lines)
-        names = {"0": "negative", "1": "positive"}
-        rows = [(f"{number:05}", text.strip(), names[label]) for number, (text, label) in enumerate(cells)]
-        return [("id", "review", "sentiment"), *rows]
+def test_a_classifier_from_a_spreadsheet_to_a_server(shared, tmp_path):
+    def questions(split):
+        with (shared / f"data/banking77/{split}.csv").open(newline="") as lines:
+            return [(f"{number:05}", *row) for number, row in enumerate(list(csv.reader(lines))[1:])]
 
-    write_table(tmp_path / "reviews.xlsx", reviews("train")[:8001])
-    write_table(tmp_path / "checked.csv", reviews("dev"))
-    write_table(tmp_path / "new.xlsx", [row[:2] for row in reviews("dev")[:101]])
-    _, evaluated, *_ = guides.run("classifier.md", tmp_path)
-    assert scores_in(evaluated)["accuracy"] > 0.72
-    assert (tmp_path / "labelled.csv").read_text().splitlines()[8].startswith("00007,")
+    header, train = ("id", "question", "topic"), questions("train")
+    topics = list(dict.fromkeys(topic for *_, topic in train))[:20]
+    by_topic = [[row for row in train if row[2] == topic] for topic in topics]
+    labelled = [row for rows in by_topic for row in rows[:: len(rows) // 8][:8]]
+    write_table(tmp_path / "questions.xlsx", [header, *labelled])
+    write_table(tmp_path / "checked.csv", [header, *(row for row in questions("test") if row[2] in topics)])
+    write_table(
+        tmp_path / "new.xlsx", [header[:2], *(row[:2] for rows in by_topic for row in rows if row not in labelled)]
+    )
+    guides.run("classifier.md", tmp_path)
+    teacher, student = (json.loads((tmp_path / f"runs/{run}/results.json").read_text()) for run in ("topics", "small"))
+    assert teacher["test"]["accuracy"] > max(0.85, teacher["baselines"]["tf_idf"]["test"]["accuracy"])
+    assert student["test"]["accuracy"] > teacher["test"]["accuracy"] - 0.05
+
+
+def test_names_in_documents(shared, tmp_path):
+    (tmp_path / "abstracts").mkdir()
+    for file in (shared / "data/ncbi-disease").glob("*.gz"):
+        (tmp_path / "abstracts" / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
+    guides.run("names.md", tmp_path)
+    assert json.loads((tmp_path / "runs/diseases/results.json").read_text())["test"]["f1"] > 0.68
 
 
 def test_an_embedder_and_a_reranker(shared, tmp_path):

@@ -1,11 +1,13 @@
 """A tagger on whole texts: its units, its windows, and its entities by offsets."""
 
+import itertools
+
 import hypothesis
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from bertjax.data.labelled.conll import Entity
+from bertjax.data.labelled.conll import Entity, Sentence, as_iob2
 from bertjax.data.labelled.spans import MarkedText
 from bertjax.tasks import TASKS, units
 from bertjax.tasks.tagging import TaggingSettings
@@ -70,3 +72,13 @@ def test_a_teacher_of_words_gives_a_student_of_pieces_one_beginning():
 
     found = TAGGING.answers([MarkedText("und Lungenkrebs")], Predictor(setup("words"), logits), setup("pieces"))
     np.testing.assert_allclose(found, np.eye(3), atol=1e-9)
+
+
+@hypothesis.given(st.integers(1, 5), st.integers(0, 1000))
+def test_tags_that_are_chosen_together_are_the_likeliest_that_spell_whole_entities(count, seed):
+    labels = (*LABELS, "B-Y", "I-Y")
+    logits = np.random.default_rng(seed).normal(size=(count, len(labels)))
+    whole = [tags for tags in itertools.product(labels, repeat=count) if as_iob2(tags) == tags]
+    best = max(whole, key=lambda tags: sum(row[labels.index(tag)] for row, tag in zip(logits, tags, strict=True)))
+    joint = Setup(TOKENIZER, labels, TaggingSettings(joint=True))
+    assert TAGGING.from_logits([Sentence(("und",) * count)], [logits], joint)[0]["tags"] == list(best)

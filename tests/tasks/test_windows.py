@@ -159,4 +159,6 @@ def test_answers_and_tags_follow_any_tokenizers_template_and_words(template, bef
         [passage], [by_piece(dataclasses.replace(chosen, settings=TaggingSettings(max_length)), {"▁ban": (0, 1)})]
     )
     probability = pytest.approx(1 / (1 + np.exp(-1)))
-    assert found["entities"] == [{"type": "X", "text": "baning", "start": start, "end": start + 6, "probability": probability}]
+    assert found["entities"] == [
+        {"type": "X", "text": "baning", "start": start, "end": start + 6, "probability": probability}
+    ]
