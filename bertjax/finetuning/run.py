@@ -289,9 +289,6 @@ class _FineTuning:
 
     @property
     def _frozen(self) -> tuple[str, ...]:
-        """A fitted head stays as it is. It could lower the loss by growing alone, and the encoder would learn little."""
-        if self.inputs.spec.fit_head:
-            return tuple(sorted(self.shapes.keys() - {"encoder"}))
         return ("encoder",) if self.network.options.freeze_encoder else ()
 
     @property
