@@ -15,6 +15,7 @@ COMMANDS = {
     "finetune": "train a task model and score it",
     "evaluate": "score a model on a labelled file or a corpus",
     "predict": "run a model on text",
+    "search": "find documents by their words and an embedder's vectors",
     "convert": "convert a model between Hugging Face and TF1 formats",
     "vocab": "learn a vocabulary, or replace, trim or extend a model's",
     "report": "show the curves, scores and mistakes of one or more runs on an HTML page",

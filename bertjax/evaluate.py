@@ -18,7 +18,19 @@ from bertjax.probing.probe import LENGTH
 from bertjax.system import cli
 from bertjax.tasks import outcomes
 
-_OPTIONS = ("baseline", "characters", "retriever", "candidates", "width", "positions", "probe", "good", "bad", "group")
+_OPTIONS = (
+    "baseline",
+    "characters",
+    "retriever",
+    "candidates",
+    "width",
+    "joined",
+    "positions",
+    "probe",
+    "good",
+    "bad",
+    "group",
+)
 # The `data.*` keys that say how a file is read, with their defaults. The others find a run's files.
 _DATA_KEYS = {
     key: default
@@ -94,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("an embedder or reranker").add_argument
     add("--retriever", metavar="MODEL", help="a reranker's first stage: an embedder, or bm25")
     add("--candidates", type=int, metavar="N", help="how many passages a reranker is given for each query")
+    add("--joined", action="store_const", const=True, help="score what `search` gives: BM25 and the embedder together")
     add("--width", type=int, metavar="N", help="keep only the first N numbers of each vector")
     return parser
 

@@ -96,7 +96,7 @@ def test_frameworks_stay_in_their_places():
 
 
 def test_few_modules_lie_loose():
-    assert len(list(ROOT.glob("bertjax/*.py"))) <= 17
+    assert len(list(ROOT.glob("bertjax/*.py"))) <= 18
 
 
 def test_only_wordpiece_knows_how_its_pieces_are_spelled():

@@ -19,7 +19,7 @@ from bertjax.interop import sentence_transformers
 from bertjax.model import parameters
 from bertjax.tasks import outcomes, splits
 from bertjax.tasks.outcomes import Outcomes
-from bertjax.tasks.search import beir, pair_files, ranking, searchers
+from bertjax.tasks.search import beir, joined, pair_files, ranking, searchers
 from bertjax.tasks.search.embedding import Embedder
 from bertjax.tasks.search.pair_files import as_pairs, check_one, collection
 from bertjax.tasks.search.ranking import Collection
@@ -29,7 +29,7 @@ from bertjax.tasks.search.task import SearchTask
 from bertjax.tasks.search.vectors import saved_searcher, with_and_without_prompts
 from bertjax.tasks.task import Text
 
-OPTIONS = ("baseline", "retriever", "candidates", "width")
+OPTIONS = ("baseline", "retriever", "candidates", "width", "joined")
 NO_BASELINE = "none"
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,9 @@ def evaluate(model: Model, request: EvaluationRequest) -> Evaluated:
 
     def outcomes_of(one: Model) -> Outcomes:
         """Scores a model at its own length. All rerankers get the same first stage."""
+        if "joined" in options:
+            joined.check(one, None, ranking.DEPTH)
+            return _outcomes(joined.JoinedSearcher(one, request.max_length), given)
         if not can_rerank(one.bundle):
             return _outcomes(saved_searcher(one, _length(one, request), options.get("width")), given)
         reranker = saved_reranker(one, candidates, _length(one, request))
@@ -179,6 +182,8 @@ def _check_options(model: Model, options: Mapping[str, Any], is_search: bool) ->
     for name in ("retriever", "candidates"):
         if name in options and not (reranks and is_search):
             raise UserError(f"--{name} is for a reranker on queries and documents. Leave it out.")
+    if "joined" in options and (reranks or not is_search or "width" in options):
+        raise UserError("--joined is for an embedder at its whole width, on queries and documents. Leave it out.")
     if options.get("candidates", 2) < 2:
         raise UserError(f"--candidates={options['candidates']} must be at least 2, or there is nothing to reorder.")
     if "width" in options and reranks and options.get("retriever", searchers.BM25_NAME) == searchers.BM25_NAME:

@@ -1,4 +1,4 @@
-"""What the `predict` command does: models and a file of inputs in, one result for each out."""
+"""What the commands `predict` and `search` do: models and a file of inputs in, one result for each out."""
 
 import bz2
 import contextlib
@@ -24,7 +24,7 @@ from bertjax.data.labelled.inputs import Input, InputFile, open_file
 from bertjax.data.tables import arrow, delimited, xlsx
 from bertjax.data.tables.output import CopiedColumns, ResultColumns, ResultRow, ResultTable, cell_text
 from bertjax.data.tables.row import Formula, Header, column_key
-from bertjax.data.tables.source import OTHER_SPREADSHEETS
+from bertjax.data.tables.source import FORMATS, OTHER_SPREADSHEETS
 from bertjax.errors import UserError
 from bertjax.inference.model import Model, load
 from bertjax.interop import loader
@@ -32,9 +32,12 @@ from bertjax.interop.bundle import Bundle
 from bertjax.model.config import ModelConfig
 from bertjax.system import files, progress
 from bertjax.tasks.predicting import InferenceTask, Prediction
+from bertjax.tasks.search import joined, ranking
+from bertjax.tasks.search.documents import DocumentFiles
 
 OUTPUT_FORMATS = ("jsonl", "csv", "tsv", "xlsx", "parquet")
 
+_QUERIES_AT_ONCE = 256
 _NOT_WRITTEN = (*OTHER_SPREADSHEETS, ".xlsm", ".arrow", ".feather")
 _COMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 # The names of what a model's folder or a workdir holds.
@@ -64,7 +67,7 @@ class PredictionRequest:
 def run(request: PredictionRequest) -> None:
     if request.output == "/dev/stdout":  # It may lead to a file, which is then to be written to and not replaced.
         request = dataclasses.replace(request, output=None)
-    _check_paths(request)
+    _check_paths(request.source, request.output, request.models)
     form = _output_format(request)
     model, *ensemble = (_load(name, request) for name in request.models)
     task = tasks.named(request.task or tasks.default_name(model.bundle, model.parts))
@@ -101,9 +104,45 @@ def run(request: PredictionRequest) -> None:
         log.info("Wrote %s row(s) to %s.", f"{count:,}", request.output)
 
 
-def _check_paths(request: PredictionRequest) -> None:
+def search(
+    model_name: str,
+    documents: DocumentFiles,
+    index: str | None,
+    reranker_name: str | None,
+    top_k: int,
+    source: str | None,
+    output: str | None,
+) -> None:
+    output = None if output == "/dev/stdout" else output
+    _check_paths(source, output, [name for name in (model_name, reranker_name) if name])
+    for file in documents.by_name.values():
+        if output and _same_file(str(file), output):
+            raise UserError(f"{output} is one of the documents. Choose another name for --output.")
+    if output and FORMATS.get(files.suffix(output), "jsonl") != "jsonl":
+        raise UserError(f"search writes JSON lines, and {output} is named as a table. End its name in .jsonl.")
+    model, reranker = load(model_name), load(reranker_name) if reranker_name else None
+    joined.check(model, reranker, top_k)
+
+    flags, columns = inputs.InputOptions(encoding=documents.encoding), inputs.InputColumns(first_column="query")
+    with open_file(source, flags, columns) as file:
+        is_arriving = file.arriving is not None
+        for given in () if is_arriving else file.read(quiet=True):  # A bad query should not wait for the documents.
+            given.string("text")
+        library = joined.open_library(model, documents, index, reranker)
+        queries, originals = itertools.tee(file.read())
+        chunks = ranking.in_blocks((given.string("text") for given in queries), 1 if is_arriving else _QUERIES_AT_ONCE)
+        results = (result for chunk in chunks for result in library.results(chunk, top_k))
+        with _opened_output(output) as stream:
+            if (
+                not _write_lines(_with_ids(results, originals), stream, flush=True)
+                and output
+                and _holds_something(output)
+            ):
+                raise UserError(f"{file.source} holds no query, so {output} is left as it was.")
+
+
+def _check_paths(source: str | None, output: str | None, models: Sequence[str]) -> None:
     """Refuses an output that would take the place of something that the user still needs."""
-    source, output = request.source, request.output
     if source and not files.path(source).exists():
         raise UserError(f"{source} does not exist. --input takes a file, not the text itself.")
     if _same_file(source or sys.stdin, output or sys.stdout):
@@ -117,7 +156,7 @@ def _check_paths(request: PredictionRequest) -> None:
     target = files.absolute(output)
     if source and files.absolute(source) in (target, *target.parents):
         raise UserError(f"The output would overwrite the input, {source}.")
-    for model in request.models:
+    for model in models:
         place = files.absolute(model)
         if place == target or (place in target.parents and _OF_A_MODEL.fullmatch(target.name)):
             raise UserError(f"{output} is a file of the model {model}. Choose another name for --output.")

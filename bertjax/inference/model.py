@@ -1,6 +1,7 @@
 """The public `Model`. JAX is imported only by a task that needs weights."""
 
 import dataclasses
+import os
 import pathlib
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -19,6 +20,9 @@ from bertjax.model.config import PRECISIONS, ModelConfig
 from bertjax.system import files
 from bertjax.tasks import predicting
 from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.search import documents as search_documents
+from bertjax.tasks.search import joined
+from bertjax.tasks.search.documents import DocumentFiles
 from bertjax.tasks.search.vectors import settings_for
 from bertjax.text.tokenizer import Tokenizer
 
@@ -149,6 +153,24 @@ class Model:
         listed = documents if isinstance(documents, str) else list(documents)  # One string is refused, not split up.
         (result,) = self.predict([{"query": query, "documents": listed}], "rerank", **options)
         return result
+
+    def search(
+        self,
+        queries: str | Iterable[str],
+        documents: files.PathLike | Iterable[Any],
+        index: files.PathLike | None = None,
+        reranker: "Model | None" = None,
+        top_k: int = 10,
+    ) -> list[Prediction]:
+        """Returns what the `search` command writes for each query. Without an `index`, each call embeds the documents.
+
+        `documents` is a folder or a file; or strings, or dicts with a `text` and any `id` and `title`.
+        """
+        joined.check(self, reranker, top_k)
+        texts = [given.string("text") for given in from_values(queries)]
+        is_path = isinstance(documents, str | os.PathLike)
+        given = DocumentFiles(os.fspath(documents)) if is_path else search_documents.from_values(documents)  # type: ignore[arg-type]
+        return list(joined.open_library(self, given, index, reranker).results(texts, top_k))
 
     def classify(self, inputs: Iterable[Any], **options: Any) -> list[Prediction]:
         return self.predict(inputs, "classify", **options)

@@ -28,12 +28,16 @@ def is_named_by(path: files.PathLike) -> bool:
     return given.parent.name == _GRADES
 
 
+def corpus_of(folder: files.Path) -> files.Path:
+    return _require(folder, "corpus")
+
+
 def read(path: files.PathLike) -> Collection:
     """Checks all three files. The documents' texts are not kept, and are read again whenever they are needed."""
     given = files.absolute(path)
     folder = given if given.is_dir() else given.parent.parent
     grades_file = _grades_file(folder) if given.is_dir() else given
-    corpus = _Corpus(_require(folder, "corpus"))
+    corpus = _Corpus(corpus_of(folder))
     queries_file = _require(folder, "queries")
 
     grades = _read_grades(grades_file)

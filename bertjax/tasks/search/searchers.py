@@ -103,19 +103,26 @@ def bm25_index(queries: Sequence[str], documents: Iterable[str]) -> ranking.Inde
     for block in _words_in_blocks(documents):
         size += len(block)
         total_length += sum(map(len, block))
-        documents_with_word += np.bincount(_counts(block, columns).indices, minlength=len(columns))
-    rarity = np.log1p((size - documents_with_word + 0.5) / (documents_with_word + 0.5))
-    mean_length = max(total_length, 1) / size
+        documents_with_word += np.bincount(word_counts(block, columns).indices, minlength=len(columns))
 
     def weights(block: list[list[str]]) -> "scipy.sparse.csr_array":
-        counts = _counts(block, columns)
-        lengths = np.repeat([len(text) for text in block], np.diff(counts.indptr))  # One for each count.
-        damping = _SATURATION * (1 - _LENGTH_PENALTY + _LENGTH_PENALTY * lengths / mean_length)
-        saturated = counts.data * (_SATURATION + 1) / (counts.data + damping)
-        counts.data = (rarity[counts.indices] * saturated).astype(np.float32)
-        return counts
+        lengths = np.array([len(text) for text in block])
+        return bm25_weights(documents_with_word, size, total_length, word_counts(block, columns), lengths)
 
-    return ranking.Index(_counts(query_words, columns), map(weights, _words_in_blocks(documents)))
+    return ranking.Index(word_counts(query_words, columns), map(weights, _words_in_blocks(documents)))
+
+
+def bm25_weights(
+    documents_with_word: np.ndarray, size: int, total_length: int, counts: "scipy.sparse.csr_array", lengths: np.ndarray
+) -> "scipy.sparse.csr_array":
+    """Turns some documents' `counts` [documents, words] into weights. The first three are of the whole collection."""
+    rarity = np.log1p((size - documents_with_word + 0.5) / (documents_with_word + 0.5))
+    mean_length = max(total_length, 1) / size
+    for_each_count = np.repeat(lengths, np.diff(counts.indptr))
+    damping = _SATURATION * (1 - _LENGTH_PENALTY + _LENGTH_PENALTY * for_each_count / mean_length)
+    saturated = counts.data * (_SATURATION + 1) / (counts.data + damping)
+    counts.data = (rarity[counts.indices] * saturated).astype(np.float32)
+    return counts
 
 
 def bm25_words(text: str) -> list[str]:
@@ -127,7 +134,7 @@ def _words_in_blocks(documents: Iterable[str]) -> Iterator[list[list[str]]]:
         yield [bm25_words(text) for text in block]
 
 
-def _counts(texts: Sequence[Sequence[str]], columns: Mapping[str, int]) -> "scipy.sparse.csr_array":
+def word_counts(texts: Sequence[Sequence[str]], columns: Mapping[str, int]) -> "scipy.sparse.csr_array":
     """[texts, columns]: how often each text has each word."""
     found: list[int] = []
     ends = [0]
