@@ -221,11 +221,17 @@ def _opened_output(output: str | None) -> Iterator[BinaryIO]:
             yield compressed
 
 
+def _with_truncated(result: Prediction) -> Prediction:
+    """Returns a result that says how much was cut, even if nothing was. Any margin stays last, to sort by."""
+    margin = {"margin": result.pop("margin")} if "margin" in result else {}
+    return result | {"truncated": result.get("truncated", 0)} | margin
+
+
 def _table(
     own: CopiedColumns, inputs: Iterable[Input], results: Iterator[Prediction], task: InferenceTask, form: str
 ) -> ResultTable:
     if task.truncates:
-        results = (result | {"truncated": result.get("truncated", 0)} for result in results)
+        results = map(_with_truncated, results)
     first = next(results, None)
     if first is None:
         return ResultTable(own, [], [])

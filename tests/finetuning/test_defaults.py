@@ -87,12 +87,12 @@ def test_few_rows_and_a_rare_class_are_learned_with_no_flag_and_no_warning(comma
     assert code == 0 and "warning" not in log, log
     assert files.read_json(tmp_path / "run/results.json")["dev"]["recall"] == 1
     stored = files.read_json(tmp_path / "run/config.json")
-    assert (stored["learning_rate"], stored["epochs"], stored["max_length"]) == (1e-3, 30, 64)
-    assert stored["class_weights"] == "0.5235,11.12" and "epochs=30.0: 3 epochs of 89 examples" in log
+    assert (stored["learning_rate"], stored["epochs"], stored["max_length"]) == (1e-3, 10, 64)
+    assert stored["class_weights"] == "0.5263,10" and "epochs=10.0: 3 epochs of 100 examples" in log
     assert files.read_json(tmp_path / "run/model/tokenizer_config.json")["model_max_length"] == 64
 
     with pytest.MonkeyPatch.context() as later_release:
-        later_release.setattr(unset_keys, "MOST_EPOCHS", 7)
+        later_release.setattr(unset_keys, "_EPOCHS_AFTER_FITTING", 7)
         assert "already finished" in command(data)[1]
 
 

@@ -112,8 +112,9 @@ def test_tags_come_back_as_slices_of_text_of_any_length(trained):
     text = "the mats sat  Ann\tLée on " * 12
     found, empty, split = bertjax.load(trained("conll")).tag([text, "", {"words": ["on", "Ann", "Lee", "sat"]}])
     assert [entity["start"] for entity in found["entities"]] == list(range(14, len(text), 25))
+    assert 0.5 < found["entities"][0].pop("probability") <= 1
     assert found["entities"][0] == {"type": "PER", "text": "Ann\tLée", "start": 14, "end": 21}
-    assert empty == {"entities": []} and split["tags"] == ["O", "B-PER", "I-PER", "O"]
+    assert empty == {"entities": [], "margin": 1} and split["tags"] == ["O", "B-PER", "I-PER", "O"]
 
 
 @pytest.mark.slow

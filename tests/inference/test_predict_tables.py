@@ -320,7 +320,7 @@ def test_a_classifier_reads_the_columns_it_was_trained_on(run, use, make, tmp_pa
     save_csv(tmp_path / "in.csv", [("Hypothesis", "premise", "label"), *((b, a, "gold") for a, b in pairs)])
     run("in.csv", "out.csv", task="classify")
     header, *rows = load(tmp_path / "out.csv")
-    assert header[2:] == ["label", "predicted_label", "probability_no", "probability_yes", "truncated"]
+    assert header[2:] == ["label", "predicted_label", "probability_no", "probability_yes", "truncated", "margin"]
     expected = [
         ["gold", result["label"], *map(str, result["probabilities"].values()), str(result.get("truncated", 0))]
         for result in model.classify(pairs)

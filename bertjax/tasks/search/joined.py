@@ -9,7 +9,6 @@ import numpy as np
 
 from bertjax.errors import UserError
 from bertjax.interop import sentence_transformers
-from bertjax.model import parameters
 from bertjax.system import files
 from bertjax.tasks.predicting import Prediction, Runnable
 from bertjax.tasks.search import documents, ranking, shelves
@@ -151,6 +150,8 @@ def open_library(
 
 def _fingerprint(model: Runnable) -> str:
     """Returns a hash of all that decides a document's vector."""
+    from bertjax.model import parameters  # It imports JAX.
+
     bundle, settings = model.bundle, settings_for(model.bundle)
     if not bundle.params:
         raise UserError(

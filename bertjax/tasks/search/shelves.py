@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow
 import scipy
 import xxhash
 
@@ -47,6 +46,8 @@ class Shelf:
 
     @classmethod
     def of(cls, passages: Sequence[Passage], vectors: np.ndarray) -> "Shelf":
+        import pyarrow
+
         words = [searchers.bm25_words(passage.as_read) for passage in passages]
         hashes = {word: _hash(word) for word in set(itertools.chain.from_iterable(words))}
         distinct, places = np.unique(np.array(list(hashes.values()), np.uint64), return_inverse=True)
@@ -69,10 +70,15 @@ class Shelf:
 
     @classmethod
     def open(cls, file: files.Path) -> "Shelf":
+        """Raises OSError or ValueError for a file that is lost or cut short."""
+        import pyarrow
+
         with pyarrow.memory_map(str(file)) as mapped:
             return cls(pyarrow.ipc.open_file(mapped).read_all())
 
     def save(self, file: files.Path) -> None:
+        import pyarrow
+
         with files.replacing(file) as stream, pyarrow.ipc.new_file(stream, self.table.schema) as writer:
             writer.write_table(self.table)
 
@@ -176,7 +182,7 @@ def _current(folder: files.Path, model: str, documents: str) -> Shelves | None:
         return None
     try:
         return Shelves([Shelf.open(folder / name) for name in contents["shelves"]])
-    except (OSError, pyarrow.ArrowException):  # A shelf that is lost or cut short is made again.
+    except (OSError, ValueError):  # That shelf is made again.
         return None
 
 
@@ -190,7 +196,7 @@ class _Earlier:
             try:
                 keys.append(Shelf.open(file)["keys"].copy())
                 self.files[file] = len(keys[-1])
-            except pyarrow.ArrowException:
+            except (OSError, ValueError):
                 log.warning("%s is damaged, and its passages are embedded again.", file)
         self._keys, self._numbers = np.unique(np.concatenate(keys), return_index=True)
 
