@@ -30,7 +30,7 @@ from bertjax.errors import UserError, some
 from bertjax.interop.bundle import Bundle
 from bertjax.model.config import Head
 from bertjax.system import progress
-from bertjax.tasks import linear, outcomes, tf_idf, units
+from bertjax.tasks import linear, outcomes, texts, tf_idf, units
 from bertjax.tasks.batches import NO_TAG, Item, Tags
 from bertjax.tasks.linear import TeachableTask
 from bertjax.tasks.metrics import softmax
@@ -86,6 +86,9 @@ class Tagging(TeachableTask[Tagged]):
         """O, then B- and I- for each entity type; or the word classes. `data.labels` may list the types or the tags."""
         used = sorted({tag for case in splits["train"] for tag in _tags_used(case)}) or [OUTSIDE]
         tags = names(data.labels) or used
+        if not data.labels:  # It refuses types that differ only in their spelling.
+            marked = (case for case in splits["train"] if isinstance(case, MarkedText))
+            texts.distinct_labels((entity.type, case.where) for case in marked for entity in case.label or ())
         if are_word_classes(used):
             types = list(dict.fromkeys(tags))
             labels = tuple(types)

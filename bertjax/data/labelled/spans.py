@@ -1,6 +1,7 @@
 """Texts whose entities are given by character offsets, as doccano, Prodigy and Label Studio export them."""
 
 import bisect
+import contextlib
 import itertools
 import logging
 import re
@@ -84,11 +85,10 @@ def _first_texts(source: TableSource, data: ReadOptions) -> list[Row]:
     if not source.format and not source.tfds_split:
         return []
     text_columns, _ = columns = _columns(data)
-    try:
+    rows: list[Row] = []
+    with contextlib.suppress(UserError):  # The reader that gets the file will meet the same fault, and report it.
         found = tables.rows(source, data, WantedColumns(columns, listed=data.columns), quiet=True)
-        rows = list(itertools.islice(found, _ROWS_LOOKED_AT))
-    except UserError:  # The reader that gets the file will say why.
-        return []
+        rows.extend(itertools.islice(found, _ROWS_LOOKED_AT))
     has_texts = rows and rows[0].has(f"{text_columns},annotations") and not as_list(rows[0].get(text_columns))
     return rows if has_texts else []
 

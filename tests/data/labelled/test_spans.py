@@ -124,3 +124,15 @@ def test_ncbis_diseases_are_all_read(shared):
     data = splits.read(TASKS["tagging"], ReadOptions(path=str(shared / "data/ncbi-disease")))
     assert data.labels == ("O", "B-Disease", "I-Disease")
     assert TASKS["tagging"].scored_units(data.cases["test"]) == 960
+
+
+def test_a_broken_line_is_reported_as_that(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": TEXT, "label": MARKS}) + "\n{broken\n")
+    with pytest.raises(UserError, match="line 2"):
+        TASKS["tagging"].read(TableSource(str(tmp_path / "a.jsonl")), ReadOptions())
+
+
+def test_two_spellings_of_a_type_are_refused(read):
+    cases = read({"text": TEXT, "label": [[1, 8, "PER"]]}, {"text": TEXT, "label": [[1, 8, "per"]]})
+    with pytest.raises(UserError, match="line 2, has the label 'per'"):
+        TASKS["tagging"].find_labels({"train": cases}, ReadOptions())
