@@ -21,6 +21,7 @@ from bertjax.tasks.search.vectors import saved_searcher, settings_for
 MOST_RESULTS = 10_000
 RERANKED = 20  # Documents, unless more are asked for.
 _DEPTH = 100  # The least number of passages that each method offers.
+_MOST_UNKNOWN = 1 / 3  # Of a query's pieces.
 _LONGEST_PASSAGE = 256  # Tokens. One vector says little about any part of a longer text.
 
 
@@ -36,6 +37,7 @@ class Library:
     index: shelves.Shelves
     embed_queries: shelves.Embed
     score_pairs: Callable[[Pairs], np.ndarray] | None
+    can_read: Callable[[str], bool] = bool  # Whether the embedder knows a query's script. If not, BM25 ranks alone.
 
     def search(self, queries: Sequence[str], count: int) -> list[list[Found]]:
         """Returns each query's `count` best documents, each as its best passage. A blank query has none."""
@@ -63,7 +65,8 @@ class Library:
         by_words = ranking.best(self.index.by_words(queries), depth, nothing_ruled_out)
         by_vectors = ranking.best(self.index.by_vectors(self.embed_queries(queries)), depth, nothing_ruled_out)
         found = []
-        for query, scores in zip(queries, join(by_words, by_vectors), strict=True):
+        for query, both, words_alone in zip(queries, join(by_words, by_vectors), join(by_words), strict=True):
+            scores = both if self.can_read(query) else words_alone
             by_document: dict[int, Found] = {}
             for number in sorted(scores, key=lambda number: (-scores[number], number)):
                 passage = self.index.passage(number)
@@ -142,10 +145,16 @@ def open_library(
     room = bundle.tokenizer.template.room(length, is_pair=False) - len(bundle.tokenizer.encode(prompt).ids)
     passages = documents.passages(given, bundle.tokenizer, max(room, 2))
     if index is None:
-        return Library(shelves.in_memory(passages, embedder.embed_documents), embedder.embed_queries, score_pairs)
-    fingerprints = _fingerprint(model), documents.fingerprint(given)
-    found = shelves.in_folder(files.path(index), *fingerprints, passages, embedder.embed_documents)
-    return Library(found, embedder.embed_queries, score_pairs)
+        found = shelves.in_memory(passages, embedder.embed_documents)
+    else:
+        fingerprints = _fingerprint(model), documents.fingerprint(given)
+        found = shelves.in_folder(files.path(index), *fingerprints, passages, embedder.embed_documents)
+
+    def can_read(query: str) -> bool:
+        ids = bundle.tokenizer.encode(query).ids
+        return ids.count(bundle.tokenizer.unk_id) <= _MOST_UNKNOWN * len(ids)
+
+    return Library(found, embedder.embed_queries, score_pairs, can_read)
 
 
 def _fingerprint(model: Runnable) -> str:

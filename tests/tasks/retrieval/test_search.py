@@ -133,6 +133,11 @@ def test_a_reranker_orders_the_best_and_long_documents_crowd_none_out():
     assert [(passage.id, score) for passage, score in longest_first.search(["a"], 1)[0]] == [(1, 3)]
 
 
+def test_a_query_that_the_embedder_cannot_read_is_left_to_bm25(start):
+    (found,) = bertjax.load(start).search("東京", ["大阪", "京都の町", "東京の町"])
+    assert [(result["id"], result["score"]) for result in found["results"]][::2] == [(2, 1), (0, 0)]
+
+
 def test_evaluate_scores_the_joined_search(start, tmp_path, capsys):
     made_up.write(tmp_path, test=[{"query": text.split()[0], "positive": text} for text in TEXTS])
     assert (
