@@ -322,10 +322,10 @@ def test_a_classifier_reads_the_columns_it_was_trained_on(run, use, make, tmp_pa
     header, *rows = load(tmp_path / "out.csv")
     assert header[2:] == ["label", "predicted_label", "probability_no", "probability_yes", "truncated", "margin"]
     expected = [
-        ["gold", result["label"], *map(str, result["probabilities"].values()), str(result.get("truncated", 0))]
+        ["gold", result["label"], *result["probabilities"].values(), result.get("truncated", 0), result["margin"]]
         for result in model.classify(pairs)
     ]
-    assert [row[2:] for row in rows] == expected and expected[1][-1] != "0"
+    assert [row[2:] for row in rows] == [list(map(str, row)) for row in expected] and expected[1][-2] > 0
 
 
 def test_an_embedding_has_a_column_for_each_number_and_takes_a_prompt(run, use, make, tmp_path):

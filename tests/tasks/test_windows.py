@@ -91,7 +91,11 @@ def test_an_ensemble_matches_labels_by_name():
 
     models = [constant(("no", "yes"), [0.6, 0.4]), constant(("yes", "no"), [0.8, 0.2])]
     (found,) = TASKS["classification"].predict([classification.Text("a")], models)
-    assert found == {"label": "yes", "probabilities": pytest.approx({"no": 0.4, "yes": 0.6})}
+    assert found == {
+        "label": "yes",
+        "probabilities": pytest.approx({"no": 0.4, "yes": 0.6}),
+        "margin": pytest.approx(0.2),
+    }
 
 
 @given(

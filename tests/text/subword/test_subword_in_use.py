@@ -31,7 +31,8 @@ def test_tagging_sees_words_as_in_running_text_and_finds_them_again(subword):
     model = by_piece(Setup(subword, setup.labels, TaggingSettings(), False), [(len(subword) - 1, (0, 1))])
     passage = TASKS["tagging"].parse(Input("a test", {"text": "Anna  met (Rome)."}))
     (result,) = TASKS["tagging"].results([passage], [model])
-    assert result["entities"] == [{"type": "CITY", "text": "Rome", "start": 11, "end": 15}]
+    probability = pytest.approx(1 / (1 + np.exp(-1)))
+    assert result["entities"] == [{"type": "CITY", "text": "Rome", "start": 11, "end": 15, "probability": probability}]
 
 
 def test_an_answer_is_taught_at_its_own_pieces(subword):
