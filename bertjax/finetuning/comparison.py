@@ -6,10 +6,16 @@ from typing import Any
 from bertjax.finetuning.simple_models import FROZEN_MODEL, TF_IDF
 from bertjax.tasks import outcomes
 from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.search.searchers import BM25_NAME
 from bertjax.tasks.splits import Splits
-from bertjax.tasks.task import GUESS, Task
+from bertjax.tasks.task import GUESS, INITIAL_MODEL, Task
 
+ROUNDING = 1e-6  # Two dev scores that are this close are the same.
 TITLES = {GUESS: "a guess", TF_IDF: "TF-IDF", FROZEN_MODEL: "the frozen model"}
+_MADE_UP = (
+    "The dev queries are made up from the corpus, as in training, so they flatter this model and prove little. Only "
+    "real ones can show that it helped: give 50 or more with their passages as --config.data.dev=FILE."
+)
 BySplit = Mapping[str, Sequence[Prediction]]
 
 
@@ -28,12 +34,11 @@ def verdict(task: Task, data: Splits, metric: str, own: BySplit, others: Mapping
     intervals = outcomes.bootstrap_intervals(both)
     score, interval, lead = both.scores()[metric], intervals[metric], intervals[f"{metric}_change"]
 
-    standing = "ahead of" if lead.low > 0 else "behind" if lead.high < 0 else "level with"
     where = "Out of fold" if split == "dev" and data.dev_is_train else f"On the {split} set"
     listed = ", ".join(f"{TITLES[name]} {each:.3f}" for name, each in scores.items())
     sentence = (
         f"{where}, {metric} is {score:.3f} ({outcomes.CONFIDENCE:.0%} interval {interval.low:.3f} to "
-        f"{interval.high:.3f}), which is {standing} {TITLES[best]} ({lead.low:+.3f} to {lead.high:+.3f}). "
+        f"{interval.high:.3f}), which is {_standing(lead)} {TITLES[best]} ({lead.low:+.3f} to {lead.high:+.3f}). "
         f"The baselines: {listed}."
     )
     return {
@@ -45,3 +50,51 @@ def verdict(task: Task, data: Splits, metric: str, own: BySplit, others: Mapping
         "lead": list(lead),
         "sentence": sentence,
     }
+
+
+def search_verdict(
+    task: Task, data: Splits, metric: str, own: BySplit, others: Mapping[str, BySplit], kept_start: bool
+) -> dict[str, Any]:
+    """Returns a search model's dev score beside the starting model's and BM25's, and a `sentence` that states it.
+
+    `kept_start` says that the run exports the starting weights.
+    """
+    cases = data.scored("dev", data.cases["dev"])
+
+    def compared(found: BySplit) -> outcomes.Outcomes:
+        return task.compare(cases, data.scored("dev", found["dev"]), data.labels)
+
+    score, leads, clauses = compared(own).scores()[metric], {}, []
+    for name, title in ((INITIAL_MODEL, "the starting model"), (BM25_NAME, "BM25")):
+        if name in others:
+            other = compared(others[name])
+            lead = leads[name] = outcomes.bootstrap_intervals(outcomes.Compared(compared(own), other))[
+                f"{metric}_change"
+            ]
+            clauses.append(
+                f"{_standing(lead)} {title}'s {other.scores()[metric]:.3f} ({lead.low:+.3f} to {lead.high:+.3f})"
+            )
+
+    sentences = [f"On dev, {metric} is {score:.3f}{': ' if clauses else ''}{', and '.join(clauses)}."]
+    is_worse = INITIAL_MODEL in others and score < compared(others[INITIAL_MODEL]).scores()[metric] - ROUNDING
+    if is_worse:
+        sentences.append("This model is worse than the starting one, so use that as it is.")
+    elif kept_start:
+        sentences.append("Training did not help, so the model has the starting weights.")
+    elif data.is_made_up:
+        sentences.append(_MADE_UP)
+    elif INITIAL_MODEL in leads:
+        sentences.append("Training helped." if leads[INITIAL_MODEL].low > 0 else "Any gain may be luck.")
+    return {
+        "split": "dev",
+        "metric": metric,
+        "score": score,
+        "leads": {name: list(lead) for name, lead in leads.items()},
+        "made_up_queries": data.is_made_up,
+        "worse_than_start": bool(is_worse),
+        "sentence": " ".join(sentences),
+    }
+
+
+def _standing(lead: outcomes.Interval) -> str:
+    return "ahead of" if lead.low > 0 else "behind" if lead.high < 0 else "level with"

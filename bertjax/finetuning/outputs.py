@@ -8,11 +8,13 @@ from typing import Any
 from bertjax import tasks
 from bertjax.data.tables.source import ReadOptions
 from bertjax.errors import UserError, printable
-from bertjax.finetuning.settings import TaskSpec
+from bertjax.finetuning.settings import TRIALS, TaskSpec
 from bertjax.system import files
 from bertjax.tasks import splits
 from bertjax.tasks.outcomes import Outcomes
 from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.search import corpus
+from bertjax.tasks.search.pair_files import Pair
 from bertjax.tasks.splits import Splits
 from bertjax.tasks.task import Task, TaskSettings, from_fields
 from bertjax.training import stored
@@ -23,8 +25,9 @@ RESULTS = "results.json"
 BASELINES = "baselines"  # Its entry beside the splits, if the task has any.
 SUBMISSION = "submission"
 PREDICTED = "predicted.json"  # The fingerprint of each split that the outputs are of.
-VERDICT = "verdict.json"  # The run beside its best baseline. This and the next are there only with `baselines`.
+VERDICT = "verdict.json"  # The run beside its baselines: with `baselines`, and for search.
 SUSPECTS = "suspect_labels.jsonl"
+MADE_UP = "made_up-{}.json"  # The splits that a run made from a corpus, by the fingerprint `corpus`.
 
 Results = dict[str, dict[str, float]]  # Metrics by split.
 Baselines = dict[str, Results]  # The same for each simpler method.
@@ -163,10 +166,24 @@ class RecordedRun:
         data = dataclasses.replace(self.data, path=moved_to or self.data.path)
         fingerprints = self.config["fingerprints"].values()
         score_overlap = self.config["task"].get("score_overlap", BEFORE_THE_KEY_EXISTED["task.score_overlap"])
-        found = splits.read(self.task, data, fingerprints, score_overlap, self.config.get("folds", 0))
+        if digest := self.config["fingerprints"].get("corpus"):
+            found = self._made_up_splits(digest, data, score_overlap)
+        else:
+            found = splits.read(self.task, data, fingerprints, score_overlap, self.config.get("folds", 0))
         if found.fingerprint("train", "dev") not in fingerprints:
             raise UserError(f"{data.path} no longer holds the training and dev examples that {self.path} had.")
         return found
+
+    def _made_up_splits(self, digest: str, data: ReadOptions, score_overlap: bool) -> Splits:
+        workdir = self.path.parent.parent if self.path.parent.name == TRIALS else self.path
+        file = workdir / MADE_UP.format(digest)
+        made = {
+            split: [Pair(query, positive, tuple(negatives), where) for query, positive, negatives, where in listed]
+            for split, listed in files.read_json(file).items()
+        }
+        found = corpus.find(data)
+        read = splits.beside(self.task, made, found.splits if found else {}, data, score_overlap)
+        return dataclasses.replace(read, is_made_up="dev" in made)
 
     def dev_outcomes(self, data: Splits) -> tuple[list[Any], Outcomes]:
         """Returns the scored dev cases, and how the stored predictions did on them. A workdir keeps no labels."""

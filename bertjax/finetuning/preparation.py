@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from bertjax.errors import UserError, printable, some
-from bertjax.finetuning import teaching, unset_keys
+from bertjax.finetuning import search_inputs, teaching, unset_keys
 from bertjax.finetuning.outputs import Baselines, Results
 from bertjax.finetuning.settings import TRIALS, Sweep, TaskSpec
 from bertjax.finetuning.simple_models import SimpleModels
@@ -27,8 +27,9 @@ from bertjax.system import files
 from bertjax.tasks import splits
 from bertjax.tasks.linear import LinearHeadTask, has_linear_head
 from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.search.embedding import Embedder
 from bertjax.tasks.splits import Splits
-from bertjax.tasks.task import Baseline, Start, Task
+from bertjax.tasks.task import TEACHER, Baseline, Start
 from bertjax.tasks.texts import TextTask
 from bertjax.text.tokenizer import Tokenizer
 from bertjax.text.tokenizer_kind import Casing
@@ -50,14 +51,14 @@ class TrialInputs:
     start: Start
     class_weights: tuple[float, ...]  # One for each label, or none.
     score_scale: Scale | None
-    init_fingerprint: str  # Of the starting model as it was loaded.
+    other_fingerprints: dict[str, str | None]  # Of the starting model as it was loaded, and of any corpus.
     teaching: Teaching | None
 
     @functools.cached_property
     def fingerprints(self) -> dict[str, str | None]:
         """The fingerprints of what a model learns from and is chosen by."""
         of_teacher = self.teaching.fingerprints if self.teaching else {}
-        return {"data.path": self.data.fingerprint("train", "dev"), "init": self.init_fingerprint, **of_teacher}
+        return {"data.path": self.data.fingerprint("train", "dev"), **self.other_fingerprints, **of_teacher}
 
     @functools.cached_property
     def simple(self) -> SimpleModels:
@@ -77,7 +78,7 @@ class TrialInputs:
             *(self.simple.baselines() if spec.baselines else ()),
         ]
         if self.teaching and spec.baselines:
-            methods.append(Baseline(teaching.TEACHER, self.teaching.predict))
+            methods.append(Baseline(TEACHER, self.teaching.predict))
         best: dict[str, dict[str, list[Prediction]]] = {}
         for name, predict in methods:
             scored = filter(data.has_labels, data.evaluated)
@@ -97,23 +98,37 @@ def prepare(sweep: Sweep, folder: files.PathLike) -> tuple[Sweep, TrialInputs]:
     """Returns the sweep with its unset keys filled in, and what its trials read."""
     spec, place = sweep.spec, workdir.Workdir(files.path(folder))
     folds = unset_keys.folds_asked_for(sweep)
-    data = splits.read(spec.task, spec.data, _fingerprints_in(place), spec.score_overlap, folds)
-    cases = data.cases["train"]
-    spec.task.describe(cases, data.labels)
-    unset_keys.class_weights(spec, data)  # Bad ones should not wait for a download.
-    _check_methods(spec, data.labels)
-    scale = spec.task.score_scale(cases, data.labels) if spec.standardize_scores else None
-    lessons = teaching.prepare(spec, data)
+    lessons, scale, of_search = None, None, None
+    if corpus := search_inputs.find_corpus(spec):
+        _check_methods(spec, ())
+        model, fingerprint = _starting_model(spec, (), place)
+        length = unset_keys.LONGEST if "max_length" in sweep.unset else spec.settings.max_length
+        room = model.tokenizer.template.room(min(length, model.config.max_position_embeddings), is_pair=False)
+        if not spec.has_begun:
+            check_coverage(corpus.sample(), model.tokenizer)
+        of_search = search_inputs.from_corpus(spec, corpus, model.tokenizer, room, place)
+        data, cases = of_search.data, of_search.data.cases["train"]
+    else:
+        data = splits.read(spec.task, spec.data, _fingerprints_in(place), spec.score_overlap, folds)
+        cases = data.cases["train"]
+        spec.task.describe(cases, data.labels)
+        unset_keys.class_weights(spec, data)  # Bad ones should not wait for a download.
+        _check_methods(spec, data.labels)
+        scale = spec.task.score_scale(cases, data.labels) if spec.standardize_scores else None
+        if spec.teacher and type(spec.task) is Embedder:
+            of_search = search_inputs.from_pairs(spec, data)
+        else:
+            lessons = teaching.prepare(spec, data)
+        model, fingerprint = _starting_model(spec, cases, place)
+        if not spec.has_begun:
+            sampled = cases[:: len(cases) // _SAMPLED_CASES + 1]
+            check_coverage((text for case in sampled for text in spec.task.texts_of(case)), model.tokenizer)
 
-    casing = Casing(spec.lowercase, spec.strip_accents)
-    model = starting_model.load(spec.init, place, casing, for_classifier=isinstance(spec.task, TextTask))
-    tokenizer = place.tokenizer_as_begun(spec.task.adapted_tokenizer(model.tokenizer, cases))
-    fingerprint = f"{tokenizer.fingerprint}-{parameters.checksum(model.params)}"
-    model = dataclasses.replace(model, tokenizer=tokenizer, config=spec.model.applied_to(model.config))
-    if not spec.has_begun:
-        check_coverage(spec.task, cases, tokenizer)
+    def with_task(sweep: Sweep) -> Sweep:
+        task = of_search.task if of_search else sweep.spec.task
+        return dataclasses.replace(sweep, spec=dataclasses.replace(sweep.spec, task=task))
 
-    sweep = unset_keys.fill(sweep, data, model, lessons.unlabelled if lessons else ())
+    sweep = with_task(unset_keys.fill(with_task(sweep), data, model, lessons.unlabelled if lessons else ()))
     start = Start(_for_head(model, sweep.spec), cases, _blueprint(place) if spec.has_begun else None, on_all_devices)
     task, settings, head = sweep.spec.task.adapt(start, sweep.spec.settings, sweep.spec.head)
     spec = dataclasses.replace(sweep.spec, task=task, settings=settings, head=head)
@@ -121,7 +136,17 @@ def prepare(sweep: Sweep, folder: files.PathLike) -> tuple[Sweep, TrialInputs]:
         listed = [f"{label!r} {weight:.3g}" for label, weight in zip(data.labels, weights, strict=True)]
         log.info("Class weights: %s.", some(listed, 30))
     model.config.check_length(settings.max_length, "max_length")
-    return sweep, TrialInputs(spec, data, start, weights, scale, fingerprint, lessons)
+    fingerprints = {"init": fingerprint, **(of_search.fingerprints if of_search else {})}
+    return sweep, TrialInputs(spec, data, start, weights, scale, fingerprints, lessons)
+
+
+def _starting_model(spec: TaskSpec, cases: Sequence[Any], place: workdir.Workdir) -> tuple[Bundle, str]:
+    """Returns the model with the run's tokenizer and dropout, and its fingerprint."""
+    casing = Casing(spec.lowercase, spec.strip_accents)
+    model = starting_model.load(spec.init, place, casing, for_classifier=isinstance(spec.task, TextTask))
+    tokenizer = place.tokenizer_as_begun(spec.task.adapted_tokenizer(model.tokenizer, cases))
+    fingerprint = f"{tokenizer.fingerprint}-{parameters.checksum(model.params)}"
+    return dataclasses.replace(model, tokenizer=tokenizer, config=spec.model.applied_to(model.config)), fingerprint
 
 
 def _check_methods(spec: TaskSpec, labels: Sequence[str]) -> None:
@@ -155,19 +180,18 @@ def _for_head(model: Bundle, spec: TaskSpec) -> Bundle:
     return dataclasses.replace(model, params=kept | missing | pooler)
 
 
-def check_coverage(task: Task, cases: Sequence[Any], tokenizer: Tokenizer) -> None:
+def check_coverage(texts: Iterable[str], tokenizer: Tokenizer) -> None:
     """Refuses text that the model's vocabulary cannot spell.
 
     It counts characters, since one unknown piece may stand for a whole phrase in a script without spaces.
     """
     unknown: list[str] = []
     total = 0
-    for case in cases[:: len(cases) // _SAMPLED_CASES + 1]:
-        for whole in task.texts_of(case):
-            text = whole[:_SAMPLED_CHARACTERS]
-            total += len("".join(text.split()))
-            pieces = zip(*tokenizer.encode_trimmed(text), strict=True)
-            unknown += [text[start:end] for piece, (start, end) in pieces if piece == tokenizer.unk_id]
+    for whole in texts:
+        text = whole[:_SAMPLED_CHARACTERS]
+        total += len("".join(text.split()))
+        pieces = zip(*tokenizer.encode_trimmed(text), strict=True)
+        unknown += [text[start:end] for piece, (start, end) in pieces if piece == tokenizer.unk_id]
     share = min(sum(map(len, unknown)) / max(total, 1), 1)
     if share <= MANY_UNKNOWN:
         return

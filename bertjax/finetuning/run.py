@@ -13,7 +13,7 @@ import numpy as np
 
 from bertjax.data import rows
 from bertjax.errors import UserError
-from bertjax.finetuning import cross_validation, preparation
+from bertjax.finetuning import comparison, cross_validation, preparation
 from bertjax.finetuning.keep_best import SUMMARY, BestScore, BestWeights
 from bertjax.finetuning.outputs import RESULTS, Outputs, Results, read_results
 from bertjax.finetuning.preparation import TrialInputs
@@ -37,7 +37,6 @@ from bertjax.training.step import Controls, Step, make_step
 from bertjax.training.step_cost import Pass
 
 _STEPS_TO_CHOOSE_AMONG = 5  # For `keep_best`, in a run of no more than one epoch.
-_ROUNDING = 1e-6  # Two dev scores that are this close are the same.
 
 log = logging.getLogger(__name__)
 
@@ -184,7 +183,7 @@ class _FineTuning:
             return trained
         metric = self.inputs.spec.chosen_metric(self.setup.labels)
         before, after = initial_model["dev"][metric], self.scorer.dev_scores(trained)[metric]
-        if after >= before - _ROUNDING:
+        if after >= before - comparison.ROUNDING:
             return trained
 
         # Under this run's length, pooling or prompts, the initial weights may do worse than under their own.
@@ -281,7 +280,7 @@ class _FineTuning:
 
     def _batches_of(self, items: Sequence[Item], layout: rows.Layout | None = None) -> Batches:
         trial = self.trial
-        total = trial.steps * trial.batch_size if trial.steps else round(trial.epochs * len(items))
+        total = trial.steps * trial.batch_size if trial.steps else round(trial.epochs * self.task.items_in_epoch(items))
         if not total:
             raise UserError(f"epochs={trial.epochs} is too few to train on even one of {len(items):,} examples.")
         plan = BatchPlan(total, trial.batch_size, trial.run.seed, self.network.config.hidden_size, trial.pack, layout)
@@ -296,7 +295,7 @@ class _FineTuning:
         """Returns the steps between evaluations. `keep_best` needs some, so by default it takes an epoch."""
         if not self.best_metric or self.trial.run.eval_every:
             return self.trial.run.eval_every
-        epoch, steps = math.ceil(len(self._items) / self.trial.batch_size), self._batches.steps
+        epoch, steps = math.ceil(self.task.items_in_epoch(self._items) / self.trial.batch_size), self._batches.steps
         return epoch if epoch < steps else math.ceil(steps / _STEPS_TO_CHOOSE_AMONG)
 
     def _initial_params(self, without_fold: int | None = None) -> Params:

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertjax.finetuning import comparison
+from bertjax.finetuning.keep_best import SUMMARY
 from bertjax.finetuning.outputs import SUSPECTS, VERDICT, Outputs, Results
 from bertjax.finetuning.preparation import TrialInputs
 from bertjax.finetuning.settings import TaskSpec
 from bertjax.inference.runner import Forward, Runner
 from bertjax.model.parameters import Params
-from bertjax.system import hosts
+from bertjax.system import files, hosts
 from bertjax.tasks import linear
 from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.search.task import SearchTask
 from bertjax.tasks.splits import HELD_OUT, Splits
 from bertjax.tasks.task import Predictor, Setup, Task, log_truncation
 from bertjax.text.examples import Example
@@ -99,11 +101,19 @@ class Scorer:
             if self.data.has_labels(split)
         }
         baselines, others = self.inputs.baselines, self._beside_baselines(predictions) if self.spec.baselines else {}
+        if isinstance(self.spec.task, SearchTask):
+            others = {VERDICT: json.dumps(self._search_verdict(predictions, outputs), indent=2) + "\n"}
         hosts.first(lambda: outputs.write(predictions, results, baselines, others))
         for split, found in predictions.items():
             cut = [prediction for prediction in found if prediction.get("truncated")]
             log_truncation(len(cut), len(found), split, self.setup.settings)
         return results
+
+    def _search_verdict(self, predictions: comparison.BySplit, outputs: Outputs) -> dict[str, Any]:
+        summary, metric = outputs.folder / SUMMARY, self.spec.chosen_metric(self.data.labels)
+        kept_start = hosts.first(lambda: summary.exists() and files.read_json(summary)["step"] == 0)
+        others = self.inputs.baseline_predictions
+        return comparison.search_verdict(self.spec.task, self.data, metric, predictions, others, kept_start)
 
     def _beside_baselines(self, predictions: comparison.BySplit) -> dict[str, str]:
         """Returns the contents of the verdict's file, and of the list of labels that look wrong."""

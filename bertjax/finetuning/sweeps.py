@@ -83,9 +83,12 @@ def _sweep(sweep: Sweep, folder: files.PathLike) -> Results:
             log.info("%s, %s: %s", split, method, _listed(scores))
     inputs.spec.task.review_scores(results["dev"], {method: found.get("dev", {}) for method, found in others.items()})
     _give_verdict(sweep, inputs, results, folder)
-    verdict = files.path(folder) / outputs.VERDICT
-    if sentence := hosts.first(lambda: files.read_json(verdict)["sentence"] if verdict.exists() else ""):
-        log.info("%s", sentence)
+    file = files.path(folder) / outputs.VERDICT
+    verdict = hosts.first(lambda: files.read_json(file) if file.exists() else {})
+    if verdict.get("worse_than_start") and sweep.must_learn:
+        raise UserError(f"{verdict['sentence']} The trained one is in {folder}, to look into.")
+    if verdict:
+        log.log(logging.WARNING if verdict.get("worse_than_start") else logging.INFO, "%s", verdict["sentence"])
     return results
 
 

@@ -31,7 +31,6 @@ from bertjax.tasks.predicting import Prediction
 from bertjax.tasks.splits import Splits
 from bertjax.tasks.task import Predictor, Setup
 
-TEACHER = "teacher"  # Its entry among the baselines.
 _LABELS_SHARE = 0.5
 _TEXTS_AT_ONCE = 4096
 
@@ -82,7 +81,7 @@ def prepare(spec: TaskSpec, data: Splits) -> Teaching | None:
             raise UserError("data.unlabelled needs a model to label it. Name a fine-tuned one with --config.teacher.")
         return None
     if not (isinstance(task, TeachableTask) and linear.has_linear_head(task)):
-        raise UserError(f"teacher is for classifiers and taggers, and this run's task is {task.kind}. Leave it unset.")
+        raise UserError(f"teacher is for classifiers, taggers and embedders, and not {task.kind}. Leave it unset.")
     unlabelled = _read(task, spec.data, data) if spec.data.unlabelled else []
     teacher = loader.load(spec.teacher)
     _check(teacher, spec, data.labels)

@@ -128,21 +128,20 @@ def _choices(sweep: Sweep, data: Splits, start: Bundle, unlabelled: Sequence[Any
     """Of two choices for one key, the first stands."""
     spec, cases = sweep.spec, data.cases["train"]
     is_trained = spec.task.is_trained_for(start)
-    of_task = (
-        [choice for choice in spec.task.worked_out(cases, start) if choice.key in sweep.unset] if sweep.unset else []
-    )
+    of_task = list(spec.task.worked_out(cases, start, sweep.trials[0].batch_size)) if sweep.unset else []
+    of_task = [choice for choice in of_task if choice.key in sweep.unset]
     fit_head = _fit_head(sweep, data, start)
     length = _own_length(start) if is_trained else _length(start)
     length = next((choice for choice in of_task if choice.key == length.key), length)
     max_length = length.value if length.key in sweep.unset else spec.settings.max_length
     keep_best = _keep_best(sweep, data)
     always = [
+        *of_task,
         _folds(data),
         fit_head,
         _rate(spec, data, start),
         _epochs(sweep, data, start, spec.task.estimated_items([*cases, *unlabelled], max_length), fit_head.value),
         length,
-        *of_task,
         keep_best,
         _calibrate(spec, data),
         Choice("baselines", has_linear_head(spec.task), ""),

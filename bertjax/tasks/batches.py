@@ -167,7 +167,15 @@ class Comparison(NamedTuple):
     """What one batch runs through the model, and what its loss needs to know of it."""
 
     texts: dict[str, list[Example]]  # The batch gets an array by each of these names, with each example's slot.
-    arrays: dict[str, np.ndarray]  # Of whole numbers from 0 up, since they are filled up with -1.
+    arrays: dict[str, np.ndarray]  # Indices are from 0 up, since all are filled up with -1.
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for texts in self.texts.values() for example in texts]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [example.length for example in self.examples]
 
 
 class ComparedBatches(Batches):
@@ -185,13 +193,15 @@ class ComparedBatches(Batches):
         counts = self.row_counts(multiple).tolist()
         shapes = self._shapes(multiple)
         for step in range(start, self.steps):
-            comparison = self._comparison(step)
-            examples = _examples(comparison)
-            packed = _pack(examples, self.layout)
-            members = [[examples[index] for index in row.members] for row in packed]
-            for_loss = comparison.arrays | _slots(comparison, packed)
-            filled = {name: _filled_up(array, shapes[name]) for name, array in for_loss.items()}
-            yield rows.arrays(members, counts[step], self.layout) | filled
+            yield self._arrays(self._comparison(step), shapes, counts[step])
+
+    def _arrays(self, comparison: Comparison, shapes: dict[str, tuple[int, ...]], count: int) -> dict[str, np.ndarray]:
+        examples = comparison.examples
+        packed = _pack(examples, self.layout)
+        members = [[examples[index] for index in row.members] for row in packed]
+        for_loss = comparison.arrays | _slots(comparison, packed)
+        filled = {name: _filled_up(array, shapes[name]) for name, array in for_loss.items()}
+        return rows.arrays(members, count, self.layout) | filled
 
     def _comparison(self, step: int) -> Comparison:
         return self._compare([self._items[index] for index in self.members(step)])
@@ -201,7 +211,7 @@ class ComparedBatches(Batches):
         sizes = []
         for step in range(self.steps):
             comparison = self._comparison(step)
-            examples = _examples(comparison)
+            examples = comparison.examples
             shapes: dict[str, tuple[int, ...]] = {name: (len(texts),) for name, texts in comparison.texts.items()}
             shapes |= {name: array.shape for name, array in comparison.arrays.items()}
             tokens = sum(example.length for example in examples)
@@ -224,14 +234,12 @@ class ComparedBatches(Batches):
 
     def _choose_layout(self) -> Layout:
         lengths = [example.length for item in self._items for example in item.examples]
+        sampled = [self._comparison(step).lengths for step in range(min(self.steps, _SAMPLED_COMPARISONS))]
+        return self._layout_for(max(lengths), lengths, sampled)
+
+    def _layout_for(self, longest: int, lengths: Sequence[int], sampled: Sequence[Sequence[int]]) -> Layout:
         short = float(np.percentile(lengths, _SHORT_PERCENTILE))
-        steps = range(min(self.steps, _SAMPLED_COMPARISONS))
-        sampled = [[example.length for example in _examples(self._comparison(step))] for step in steps]
-        return self._cheapest_layout(max(lengths), sampled, lambda length: math.ceil(length / short))
-
-
-def _examples(comparison: Comparison) -> list[Example]:
-    return [example for texts in comparison.texts.values() for example in texts]
+        return self._cheapest_layout(longest, sampled, lambda length: math.ceil(length / short))
 
 
 def _pack(examples: Sequence[Example], layout: Layout) -> list[rows.PackedRow]:
@@ -249,4 +257,4 @@ def _slots(comparison: Comparison, packed: Sequence[rows.PackedRow]) -> dict[str
 
 def _filled_up(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     padding = [(0, wanted - size) for size, wanted in zip(array.shape, shape, strict=True)]
-    return np.pad(array.astype(np.int32), padding, constant_values=-1)
+    return np.pad(array.astype(np.float32 if array.dtype.kind == "f" else np.int32), padding, constant_values=-1)

@@ -47,6 +47,7 @@ class Splits:
     repeats: Mapping[str, Collection[int]] = dataclasses.field(default_factory=dict, compare=False)
     scores_repeats: bool = dataclasses.field(default=False, compare=False)  # They are predicted in any case.
     folds: tuple[int, ...] = ()  # That of each training case, if the run is cross-validated.
+    is_made_up: bool = False  # Whether dev's queries were made from a corpus.
 
     @property
     def dev_is_train(self) -> bool:
@@ -113,6 +114,14 @@ def read(
     if "dev" not in found:
         log.info("There is no dev set, so %d training examples are held out as one. %s", len(splits.cases["dev"]), how)
     return _with_overlap(task, splits, score_overlap)
+
+
+def beside(
+    task: Task, made: Mapping[str, list[Any]], found: Mapping[str, TableSource], data: ReadOptions, score_overlap: bool
+) -> Splits:
+    """Returns the splits that a run has `made` itself, with those that it has `found` in files."""
+    cases = {**made, **{split: read_one(task, source, data, split) for split, source in found.items()}}
+    return _with_overlap(task, Splits(cases, _checked_labels(task, cases, data)), score_overlap)
 
 
 def read_one(task: Task, source: TableSource, data: ReadOptions, split: str = "dev") -> list[Any]:

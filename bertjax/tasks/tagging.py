@@ -138,7 +138,7 @@ class Tagging(TeachableTask[Tagged]):
         sample = "".join(text for case in cases[:: len(cases) // 100 + 1] for text in self.texts_of(case))
         return tokenizer if scripts.unspaced_share(sample) > 0.5 else tokenizer.with_leading_space()
 
-    def worked_out(self, cases: Sequence[Any], model: Bundle) -> Iterator[Choice]:
+    def worked_out(self, cases: Sequence[Any], model: Bundle, batch_size: int) -> Iterator[Choice]:
         if not isinstance(cases[0], MarkedText):
             return
         length = min(_WINDOW_FOR_TEXTS, model.config.max_position_embeddings)

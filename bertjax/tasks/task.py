@@ -44,6 +44,7 @@ MIN_LENGTH = 8
 _CHARACTERS_PER_TOKEN = 4
 _FEW_TRUNCATED = 0.01  # Of the texts. Clean data has that many long ones, so they get no warning.
 INITIAL_MODEL = "initial_model"  # The baseline that a trained model must beat, or else that one is exported.
+TEACHER = "teacher"  # Its entry among the baselines.
 GUESS = "guess"  # The baseline that ignores the text.
 RARE = 0.25  # A class is rare if it has less than this share of the commonest one's examples.
 # The paper's fine-tuning, for each key that a run can work out instead. See `finetuning/unset_keys.py`.
@@ -277,8 +278,8 @@ class Task(InferenceTask, Generic[Case]):
         """Returns the starting model's values for those of `inherited_keys` that it has."""
         return {}
 
-    def worked_out(self, cases: Sequence[Case], model: Bundle) -> Iterable[Choice]:
-        """Returns values that suit a training set, for `max_length` or `inherited_keys`. They outrank the usual."""
+    def worked_out(self, cases: Sequence[Case], model: Bundle, batch_size: int) -> Iterable[Choice]:
+        """Returns values that suit a training set, for `unset_keys` or `inherited_keys`. They outrank the usual."""
         return ()
 
     def adapted_tokenizer(self, tokenizer: Tokenizer, cases: Sequence[Case]) -> Tokenizer:
@@ -305,6 +306,10 @@ class Task(InferenceTask, Generic[Case]):
     @abc.abstractmethod
     def items(self, cases: Sequence[Case], setup: Setup) -> list[Item]:
         """Returns what training takes from these cases."""
+
+    def items_in_epoch(self, items: Sequence[Item]) -> int:
+        """Returns more than their number, if `items` are only a sample of what `batches` will stream."""
+        return len(items)
 
     def batches(self, items: Sequence[Item], plan: BatchPlan, setup: Setup) -> Batches:
         return Batches(items, plan)

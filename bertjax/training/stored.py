@@ -64,6 +64,8 @@ BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     "task.unit": "words",
     "task.joint": False,
     "data.unlabelled": "",
+    "data.layout": "auto",
+    "task.queries": "dropout",
     "task.multi_label": False,
     "task.label_threshold": 0.5,
     "task.long_text": "truncate",

@@ -32,6 +32,32 @@ def find(data: ReadOptions, has_begun: bool = False) -> dict[str, TableSource]:
     return sources
 
 
+def has_training_set(data: ReadOptions) -> bool:
+    """Whether `data.path` is one file, or a folder with one that is named as the training set."""
+    folder = files.path(data.path)
+    if not data.path or data.train or (folder.exists() and not _holds_splits(folder)):
+        return True
+    word = re.compile(f"(?<![a-z])({_SPLIT_NAMES['train'].pattern})(?![a-z])")
+    entries = [entry for entry in folder.iterdir() if not _holds_splits(entry)] if folder.exists() else []
+    found = [entry for entry in entries if word.search(entry.name.lower()) and not entry.name.startswith(".")]
+    if len(found) > 1:  # A corpus comes in many such files.
+        return False
+    # Among documents, one may well be called `Staff training.txt`.
+    return any(TableSource(str(entry)).format or word.fullmatch(entry.name.lower().split(".")[0]) for entry in found)
+
+
+def named(data: ReadOptions) -> dict[str, TableSource]:
+    """Returns the dev and test sets that their keys name, in `data.path` or from the working directory."""
+    if data.path.startswith("tfds:"):
+        return {
+            split: source for split, source in _in_tfds(data).items() if split != "train" and getattr(data, split, "")
+        }
+    given = {split: getattr(data, split) for split in ("dev", "test") if getattr(data, split)}
+    given |= {files.path(name).name.split(".")[0]: name for name in names(data.extra)}
+    inside = {split: files.path(data.path) / name for split, name in given.items()}
+    return {split: TableSource(str(file) if file.exists() else given[split]) for split, file in inside.items()}
+
+
 def single(data: ReadOptions, split: str = "dev") -> TableSource:
     """What `data.path` names if that is one file or one saved dataset, and otherwise this split of it."""
     path = files.path(data.path)

@@ -34,6 +34,8 @@ class ReadOptions:
     prefer: str = ""  # Of several names that could be one split, take the one that contains this.
     extra: str = ""  # More files to score or predict, if they exist. Each is reported under its own name.
     unlabelled: str = ""  # Texts for a teacher to label: a table, or a text on each line.
+    layout: str = "auto"  # Of an embedder's corpus, as in pre-training.
+    store: str = ""  # For that corpus's tokens. Empty is a folder in the workdir.
     encoding: str = "utf-8"
     text: str = "text"
     text_pair: str = ""  # Empty takes a column called text_pair if there is one, and "none" never does.

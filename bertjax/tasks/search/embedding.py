@@ -1,16 +1,17 @@
 """An embedder: one vector for each text, trained so that texts which match have a high cosine.
 
-Pairs learn from in-batch negatives, and scored pairs by CoSENT. A lone text is its own positive under another draw
-of dropout, which is SimCSE. The model is saved with no head, and with sentence-transformers' settings.
+Pairs learn from in-batch negatives or from a teacher, and scored pairs by CoSENT. A corpus is for `adapting.py`, unless
+each text is to be its own positive under another draw of dropout, which is SimCSE. The model is saved with no head, and
+with sentence-transformers' settings.
 """
 
-import collections
+import copy
 import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,15 +20,36 @@ from bertjax.errors import UserError
 from bertjax.interop import sentence_transformers
 from bertjax.interop.bundle import Bundle, Embedding
 from bertjax.model.config import AUTO, POOLINGS, Head, HeadOptions
-from bertjax.tasks.batches import Batches, BatchPlan, ComparedBatches, Comparison, Item
-from bertjax.tasks.search import ranking
+from bertjax.tasks.batches import Batches, BatchPlan, ComparedBatches, Item
+from bertjax.tasks.search import made_up, ranking, teachers
+from bertjax.tasks.search.matches import (
+    Layouts,
+    Match,
+    by_falling_score,
+    in_batch,
+    matches,
+    prepared,
+    twins,
+    with_answers,
+)
 from bertjax.tasks.search.mining import SearchSettings
 from bertjax.tasks.search.pair_files import Lone, Pair
 from bertjax.tasks.search.searchers import Searcher, VectorSearcher
 from bertjax.tasks.search.task import SearchTask
+from bertjax.tasks.search.teachers import ScoreTeacher, Teacher
 from bertjax.tasks.search.vectors import saved_searcher, with_and_without_prompts
-from bertjax.tasks.task import Adapted, Predictor, Setup, Start, TaskSettings, Text, log_truncation
-from bertjax.text.examples import Example
+from bertjax.tasks.task import (
+    TEACHER,
+    Adapted,
+    Baseline,
+    Choice,
+    Predictor,
+    Setup,
+    Start,
+    TaskSettings,
+    Text,
+    log_truncation,
+)
 
 if TYPE_CHECKING:
     import jax
@@ -36,6 +58,7 @@ if TYPE_CHECKING:
     from bertjax.training.loss import Sums
     from bertjax.training.workdir import Workdir
 
+DROPOUT = "dropout"  # As `task.queries`, it asks for SimCSE.
 
 log = logging.getLogger(__name__)
 
@@ -46,23 +69,16 @@ class EmbeddingSettings(SearchSettings):
     widths: tuple[int, ...] = ()  # The first this many numbers of a vector are trained to work alone too.
     query_prompt: str = ""  # Put before each query, and before both texts of a scored pair and each lone text.
     document_prompt: str = ""
+    queries: str = made_up.CROPS  # What is made of a corpus.
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.queries not in (*made_up.KINDS, DROPOUT):
+            raise UserError(f"task.queries={self.queries!r} is not one of {', '.join(made_up.KINDS)}, {DROPOUT}.")
         if not 0 < self.scale < math.inf:
             raise UserError(f"task.scale={self.scale} must be above 0.")
         if not all(isinstance(width, int) and width > 0 for width in self.widths):
             raise UserError(f"task.widths={self.widths} must be whole numbers above 0, with commas between.")
-
-
-class Match(NamedTuple):
-    """The label of an item whose examples are a query, its positive, and its hard negatives.
-
-    Documents are numbered through the whole training set. Two that the model would read alike have one number.
-    """
-
-    documents: tuple[int, ...]  # One for each example after the query.
-    not_negatives: frozenset[int]  # All of the query's positives, and its own text if that is also a document.
 
 
 class Embedder(SearchTask):
@@ -70,11 +86,13 @@ class Embedder(SearchTask):
     name = "embed"  # Its models are saved without a head, for that task.
     settings_class: type[TaskSettings] = EmbeddingSettings
     inherited_keys = ("query_prompt", "document_prompt")
+    unset_keys = (*SearchTask.unset_keys, "epochs")
     couples_rows = True
 
-    def __init__(self, kept: Embedding | None = None):
+    def __init__(self, kept: Embedding | None = None, teacher: Teacher | None = None):
         """`kept` has the initial model's steps around the encoder. Its Dense layers are used, and not trained."""
         self.kept = kept or Embedding()
+        self.teacher = teacher
 
     def is_trained_for(self, model: Bundle) -> bool:
         given = model.embedding
@@ -84,6 +102,10 @@ class Embedder(SearchTask):
         return dict(
             zip(self.inherited_keys, sentence_transformers.prompt_texts(model.embedding or Embedding()), strict=True)
         )
+
+    def worked_out(self, cases: Sequence[Any], model: Bundle, batch_size: int) -> Iterable[Choice]:
+        if not self.teacher:
+            yield Choice("epochs", 1.0, "")
 
     def adapt(self, start: Start, settings: Any, head: HeadOptions) -> Adapted:
         """Keeps the starting model's pooling, and the steps that follow it."""
@@ -97,28 +119,45 @@ class Embedder(SearchTask):
         if max(settings.widths, default=0) > width:
             raise UserError(f"task.widths has {max(settings.widths)}, and this model's vectors have {width} numbers.")
         pooling = next(ours for ours, theirs in POOLINGS.items() if theirs == kept.pooling)
-        return super().adapt(start, settings, dataclasses.replace(head, pooling=pooling))._replace(task=Embedder(kept))
+        task = copy.copy(self)
+        task.kept = kept
+        return super().adapt(start, settings, dataclasses.replace(head, pooling=pooling))._replace(task=task)
 
     def training_cases(self, start: Start, settings: Any, batch_size: int, workdir: "Workdir") -> Sequence[Any]:
         are_pairs = isinstance(start.cases[0], Pair)
-        has_own_negatives = are_pairs and (settings.hard_negatives or all(case.negatives for case in start.cases))
+        has_own_negatives = are_pairs and all(case.negatives for case in start.cases)
+        if isinstance(self.teacher, ScoreTeacher) and not (settings.hard_negatives or has_own_negatives):
+            settings = dataclasses.replace(settings, hard_negatives=teachers.CANDIDATES - 1)
+        self.check_batch_size(batch_size, has_own_negatives or (are_pairs and settings.hard_negatives > 0))
+        if settings.hard_negatives and not are_pairs:
+            raise UserError("task.hard_negatives needs a training set of queries and positives. Leave it at 0.")
+        cases = super().training_cases(start, settings, batch_size, workdir)
+        if self.teacher:
+            self.teacher.begin(cases, self.kept.width(start.model.config.hidden_size), workdir)  # type: ignore[arg-type]
+        return cases
+
+    def check_batch_size(self, batch_size: int, has_own_negatives: bool) -> None:
         if batch_size == 1 and not has_own_negatives:
             raise UserError(
                 "batch_size=1 is too small to hold a negative: an embedder learns by comparing each example with the "
                 "others of its batch. Use 32 or more. Any size fits in memory, and accumulation changes no result."
             )
-        if settings.hard_negatives and not are_pairs:
-            raise UserError("task.hard_negatives needs a training set of queries and positives. Leave it at 0.")
-        return super().training_cases(start, settings, batch_size, workdir)
 
     def items(self, cases: Sequence[Any], setup: Setup) -> list[Item]:
-        lay_out = _Layouts(setup, self.kept)
+        lay_out = Layouts(setup, self.kept)
         if isinstance(cases[0], Text):
             items = [Item((lay_out.query(case.text), lay_out.query(case.text_pair)), case.label) for case in cases]
         elif isinstance(cases[0], Lone):
-            items = _twins([lay_out.query(case.text) for case in cases])
+            items = twins([lay_out.query(case.text) for case in cases])
         else:
-            items = _matches(cases, lay_out)
+            items = matches(cases, lay_out)
+            if len({number for item in items for number in item.label.documents}) == 1:
+                raise UserError(
+                    "The training documents all become the same tokens, so there are none to tell apart. They may "
+                    "differ only beyond max_length, or in characters that the vocabulary lacks."
+                )
+            if self.teacher:
+                items = with_answers(items, self.teacher.answers(cases))
         distinct = {id(example): example for item in items for example in item.examples}.values()
         cut = [example for example in distinct if example.dropped]
         log_truncation(len(cut), len(distinct), "distinct training", setup.settings)
@@ -136,6 +175,8 @@ class Embedder(SearchTask):
         settings = setup.settings
         vectors = self.kept.project(logits)[..., : self.kept.truncate_dim]
         widths = sorted({vectors.shape[-1], *settings.widths}, reverse=True)
+        if "query_vectors" in batch:
+            return losses.copied_vectors(vectors, batch, widths)
         loss = losses.in_batch_negatives if "targets" in batch else losses.cosent
         return loss(vectors, batch, widths, settings.scale)
 
@@ -163,7 +204,7 @@ class Embedder(SearchTask):
 
     def searcher(self, predictor: Predictor) -> Searcher:
         def embed(prompt: str, texts: Sequence[str]) -> np.ndarray:
-            examples = [predictor.setup.example(_prepared(prompt, text, self.kept)) for text in texts]
+            examples = [predictor.setup.example(prepared(prompt, text, self.kept)) for text in texts]
             vectors = np.asarray(self.kept.project(np.stack(predictor.logits(examples))))
             return ranking.unit_length(vectors[:, : self.kept.truncate_dim])
 
@@ -172,103 +213,23 @@ class Embedder(SearchTask):
             functools.partial(embed, settings.query_prompt), functools.partial(embed, settings.document_prompt)
         )
 
+    def baselines(self, start: Start, settings: Any) -> Iterator[Baseline]:
+        yield from super().baselines(start, settings)
+        if isinstance(self.teacher, teachers.VectorTeacher):
+            yield self.baseline(TEACHER, self.teacher.searcher)
+
     def starting_searchers(self, start: Start, settings: Any) -> Iterable[Searcher]:
+        if not self.is_trained_for(start.model):
+            encoder = dataclasses.replace(start.model, embedding=None)
+            return [saved_searcher(start.open_model(encoder), settings.max_length)]
         forms = with_and_without_prompts(start.model, settings.query_prompt, settings.document_prompt)
         return (saved_searcher(start.open_model(form)) for form in forms)
 
     def card_recipe(self, settings: Any) -> dict[str, Any]:
         recipe = super().card_recipe(settings) | {"scale": settings.scale}
+        if self.teacher:
+            recipe["learned from"] = "a reranker" if isinstance(self.teacher, ScoreTeacher) else "a teacher's vectors"
         return recipe | {"Matryoshka widths": list(settings.widths)} if settings.widths else recipe
-
-
-class _Layouts:
-    """Lays out each distinct text once, with its prompt."""
-
-    def __init__(self, setup: Setup, kept: Embedding):
-        self._settings = setup.settings
-        self._kept = kept
-        self._example = functools.cache(setup.example)
-
-    def query(self, text: str) -> Example:
-        return self._example(_prepared(self._settings.query_prompt, text, self._kept))
-
-    def document(self, text: str) -> Example:
-        return self._example(_prepared(self._settings.document_prompt, text, self._kept))
-
-
-def _prepared(prompt: str, text: str, kept: Embedding) -> str:
-    prompted = sentence_transformers.prompted(prompt, text)
-    return prompted.lower() if kept.lowercase else prompted
-
-
-def _as_read(example: Example) -> tuple[int, ...]:
-    """Returns a key that is equal for texts which the model reads as the same tokens."""
-    return tuple(example.input_ids)
-
-
-def _twins(examples: Sequence[Example]) -> list[Item]:
-    numbers: dict[tuple[int, ...], int] = {}
-    items = []
-    for example in examples:
-        number = numbers.setdefault(_as_read(example), len(numbers))
-        items.append(Item((example, example), Match((number,), frozenset())))
-    return items
-
-
-def _matches(pairs: Sequence[Pair], lay_out: _Layouts) -> list[Item]:
-    distinct: dict[tuple[int, ...], int] = {}
-    numbers = {}
-    for text in dict.fromkeys(text for pair in pairs for text in (pair.label, *pair.negatives)):
-        numbers[text] = distinct.setdefault(_as_read(lay_out.document(text)), len(distinct))
-    if len(distinct) == 1:
-        raise UserError(
-            "The training documents all become the same tokens, so there are none to tell apart. They may differ only "
-            "beyond max_length, or in characters that the vocabulary lacks."
-        )
-
-    related: dict[tuple[int, ...], set[int]] = collections.defaultdict(set)
-    for pair in pairs:
-        of_query = related[_as_read(lay_out.query(pair.query))]
-        of_query.add(numbers[pair.label])
-        itself = distinct.get(_as_read(lay_out.document(pair.query)))
-        if itself is not None:
-            of_query.add(itself)
-    not_negatives = {query: frozenset(documents) for query, documents in related.items()}
-
-    items = []
-    for pair in pairs:
-        query, documents = lay_out.query(pair.query), (pair.label, *pair.negatives)
-        match = Match(tuple(numbers[text] for text in documents), not_negatives[_as_read(query)])
-        items.append(Item((query, *map(lay_out.document, documents)), match))
-    return items
-
-
-def in_batch(items: Sequence[Item]) -> Comparison:
-    """A document that several items have is embedded once, and is one candidate."""
-    documents: dict[int, Example] = {}
-    for item in items:
-        documents.update(zip(item.label.documents, item.examples[1:], strict=True))
-    columns = {number: column for column, number in enumerate(documents)}
-
-    targets, others = [], []
-    for item in items:
-        positive, *_ = item.label.documents
-        targets.append(columns[positive])
-        others.append(sorted(columns[number] for number in item.label.not_negatives - {positive} if number in columns))
-    not_negatives = np.full((len(items), max(1, *map(len, others))), -1)
-    for row, own in zip(not_negatives, others, strict=True):
-        row[: len(own)] = own
-
-    texts = {"queries": [item.examples[0] for item in items], "documents": list(documents.values())}
-    return Comparison(texts, {"targets": np.array(targets), "not_negatives": not_negatives})
-
-
-def by_falling_score(items: Sequence[Item]) -> Comparison:
-    ordered = sorted(items, key=lambda item: -item.label)
-    rising = -np.array([item.label for item in ordered])
-    firsts, seconds = map(list, zip(*(item.examples for item in ordered), strict=True))
-    count_above = np.searchsorted(rising, rising, side="left")
-    return Comparison({"firsts": firsts, "seconds": seconds}, {"count_above": count_above})
 
 
 def _kept_steps(start: Bundle, asked: str) -> Embedding:

@@ -21,7 +21,10 @@ _NEVER = -1e9  # A logit with no probability. It is finite, since a padding quer
 
 
 def in_batch_negatives(vectors: jax.Array, batch: Batch, widths: Sequence[int], scale: float) -> Sums:
-    """Returns each query's cross-entropy over the batch's documents, and the accuracy at the first width."""
+    """Returns each query's cross-entropy over the batch's documents, and the accuracy at the first width.
+
+    If a teacher has given `probabilities` to each query's `candidates`, it is the KL divergence from those instead.
+    """
     documents = axes.constrain(_pick(vectors, batch["documents"]))
     is_document = batch["documents"] >= 0
     documents_by_width = [_unit_length(documents[:, :width]) for width in widths]
@@ -29,6 +32,8 @@ def in_batch_negatives(vectors: jax.Array, batch: Batch, widths: Sequence[int], 
     @jax.checkpoint
     def sums_of(block: dict[str, jax.Array]) -> Sums:
         is_candidate = is_document & ~_marked(block["not_negatives"], len(documents))
+        if "candidates" in block:
+            is_candidate |= _marked(block["candidates"], len(documents))
         weights = (block["targets"] >= 0).astype(jnp.float32)
         by_width = []
         for width, candidates in zip(widths, documents_by_width, strict=True):
@@ -36,16 +41,28 @@ def in_batch_negatives(vectors: jax.Array, batch: Batch, widths: Sequence[int], 
             cosines = jnp.matmul(_unit_length(block["queries"][:, :width]), candidates.T, precision="highest")
             logits = jnp.where(is_candidate, scale * cosines, _NEVER)
             by_width.append(cross_entropy(logits, block["targets"], weights))
+            if "candidates" in block:
+                by_width[-1]["loss"] = Sum(_divergence(logits, block["candidates"], block["probabilities"]), 0)
         total = sum(sums["loss"].total for sums in by_width)
         return {"loss": Sum(total, weights.sum()), "accuracy": by_width[0]["accuracy"]}
 
     by_query = {
-        "queries": _pick(vectors, batch["queries"]),
-        "targets": batch["targets"],
-        "not_negatives": batch["not_negatives"],
+        name: batch[name] for name in batch.keys() & {"targets", "not_negatives", "candidates", "probabilities"}
     }
+    by_query["queries"] = _pick(vectors, batch["queries"])
     blocks = {name: _in_blocks(array, len(documents)) for name, array in by_query.items()}
     return jax.tree.map(jnp.sum, jax.lax.map(sums_of, blocks))
+
+
+def copied_vectors(vectors: jax.Array, batch: Batch, widths: Sequence[int]) -> Sums:
+    """Returns 1 less the cosine between each text's vector and a teacher's. Queries weigh as much as documents."""
+    total = jnp.zeros(())
+    for texts, wanted in (("queries", "query_vectors"), ("documents", "document_vectors")):
+        own, is_text = _pick(vectors, batch[texts]), batch[texts] >= 0
+        for width in widths:
+            cosines = (_unit_length(own[:, :width]) * _unit_length(batch[wanted][:, :width])).sum(-1)
+            total += jnp.where(is_text, 1 - cosines, 0).sum() / is_text.sum() / 2
+    return {"loss": Sum(total, jnp.ones(()))}
 
 
 def cosent(vectors: jax.Array, batch: Batch, widths: Sequence[int], scale: float) -> Sums:
@@ -71,6 +88,13 @@ def listwise(logits: jax.Array, batch: Batch) -> Sums:
     lists = batch["lists"]  # [queries, documents]: indices into the pairs.
     by_query = jnp.where(lists >= 0, scores[jnp.maximum(lists, 0)], _NEVER)
     return cross_entropy(by_query, jnp.zeros(len(lists), int), (lists[:, 0] >= 0).astype(jnp.float32))
+
+
+def _divergence(logits: jax.Array, candidates: jax.Array, probabilities: jax.Array) -> jax.Array:
+    """Sums KL(teacher, student) over the queries. The teacher gives all but the `candidates` no probability."""
+    own = jnp.take_along_axis(jax.nn.log_softmax(logits), jnp.maximum(candidates, 0), axis=1)
+    wanted = jnp.where(candidates >= 0, probabilities, 0)
+    return (jax.scipy.special.xlogy(wanted, wanted) - wanted * own).sum()
 
 
 def _pick(vectors: jax.Array, slots: jax.Array) -> jax.Array:

@@ -1,7 +1,8 @@
-"""The three kinds of file that embedders and rerankers learn from, which are told apart by their columns.
+"""The kinds of file that embedders and rerankers learn from, which are told apart by their columns.
 
 Pairs have a query, a document that answers it (its *positive*), and any number that do not (*hard negatives*).
-Scored pairs have two texts and a number that says how alike they are. Lone texts have nothing else.
+Scored pairs have two texts and a number that says how alike they are. Translations have a text and its
+translation. Lone texts have nothing else.
 
 A `data.*` key settles which column is which. Without one the usual names are looked for, and a file that could be read
 in two ways is refused.
@@ -30,7 +31,7 @@ _ADVICE = (
     "It needs the columns query and positive; or two texts and a score; or one column, text. Name other columns with "
     "--config.data.text=NAME and --config.data.text_pair=NAME."
 )
-Form = Literal["pairs", "squad", "scored", "lone", "lines"]
+Form = Literal["pairs", "squad", "translations", "scored", "lone", "lines"]
 QUERY = "query,anchor,question"
 POSITIVE = "positive,positives,pos"  # These names say that the row's two texts match.
 NONE = "none"  # As `data.label` or `data.negatives`, it says that no column holds those.
@@ -41,6 +42,7 @@ YES_OR_NO = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _DOCUMENT = "document,passage,context,answer"
 _FIRST = f"{QUERY},sentence1,question1,text1,text,sentence"
 _SECOND = f"positive,positives,{_DOCUMENT},sentence2,question2,text2,text_pair,pos"
+_TRANSLATION = "translation"
 _SCORE = "score,label"
 
 # These match a `column_key`, which has spaces for underscores.
@@ -60,6 +62,10 @@ class Pair(NamedTuple):
     where: str = ""
 
 
+class Translation(Pair):
+    """A pair whose query is a translation of its positive."""
+
+
 class Lone(NamedTuple):
     text: str
     label: bool = True  # It needs none, but a case without one would count as unlabelled.
@@ -73,6 +79,9 @@ def read(source: TableSource, data: ReadOptions) -> list[Any]:
     form = form_of(source, data)
     if form == "squad":
         return _without_contradictions(_from_squad(source, data))
+    if form == "translations":
+        as_pairs = dataclasses.replace(data, text=_TRANSLATION, text_pair=data.text, label=NONE)
+        return [Translation(*pair) for pair in _from_table(source, as_pairs)]
     usual = with_usual_names(data)
     if form != "lines":
         refuse_ties(source, _first_row(source, data).header, data)
@@ -93,6 +102,8 @@ def form_of(source: TableSource, data: ReadOptions) -> Form:
     first = _first_row(source, data)
     if first.has("paragraphs"):
         return "squad"
+    if first.has(_TRANSLATION) and first.has(data.text) and not data.text_pair and not first.has(_SECOND):
+        return "translations"
 
     found = f"{source} has the columns {some(first.header.written)}."
     if not first.has(usual.text):
@@ -103,6 +114,19 @@ def form_of(source: TableSource, data: ReadOptions) -> Form:
     if data.text_pair != tables.NO_PAIR and (data.text_pair or len(first.header.keys) > 1):
         raise UserError(f"{found} {_ADVICE} To learn from the one column alone, set --config.data.text_pair=none.")
     return "lone"
+
+
+def lone_column(source: TableSource, data: ReadOptions) -> str:
+    """Returns the column of a file that holds only documents, or "" if it holds pairs. It may have their ids too."""
+    if not (source.format or source.tfds_split or data.columns):
+        return data.text
+    first, usual = _first_row(source, data), with_usual_names(data)
+    has_only_text = first.has("text") and not first.has(f"{_SECOND},{_TRANSLATION}")
+    if has_only_text and data.text == ReadOptions.text and not data.text_pair and not first.has(QUERY):
+        usual = dataclasses.replace(usual, text="text")
+    elif form_of(source, data) != "lone":
+        return ""
+    return first.header.written[first.header.places[first.header.find(usual.text)[0]]]
 
 
 def positives_by_query(pairs: Sequence[Pair]) -> dict[str, set[str]]:

@@ -131,7 +131,8 @@ class Reranker(SearchTask):
         return RerankingSearcher(functools.partial(_pair_scores, predictor), predictor.setup.settings.candidates)
 
     def starting_searchers(self, start: Start, settings: Any) -> Iterable[Searcher]:
-        return [saved_reranker(start.open_model(start.model), settings.candidates)]
+        can_search = self.is_trained_for(start.model)
+        return [saved_reranker(start.open_model(start.model), settings.candidates)] if can_search else []
 
     def review_scores(self, dev: Scores, baselines: Mapping[str, Scores]) -> None:
         metric, first_stage = ranking.METRICS[0], baselines.get(searchers.BM25_NAME)
@@ -222,8 +223,13 @@ class Rerank(InferenceTask):
         return results()
 
 
-def saved_reranker(model: Runnable, candidates: int, max_length: int | None = None) -> RerankingSearcher:
+def saved_reranker(
+    model: Runnable, candidates: int, max_length: int | None = None, raw: bool = False
+) -> RerankingSearcher:
+    """With `raw`, its scores are the logits, before the model's own activation."""
     (predictor,) = Classification().predictors([model], max_length)
+    if raw:
+        predictor = predictor._replace(logits=functools.partial(model.network.task_logits, Head(size=1, pools=True)))
     return RerankingSearcher(functools.partial(_pair_scores, predictor), candidates)
 
 

@@ -35,7 +35,7 @@ class SearchTask(Task[Case]):
         """Returns how a model of this task searches."""
 
     def starting_searchers(self, start: Start, settings: Any) -> Iterable[Searcher]:
-        """Returns the ways in which a starting model that `is_trained_for` the task searches, as it was saved."""
+        """Returns the ways in which the starting model searches as it was saved, if it can."""
         return ()
 
     def saved_facts(self, cases: Sequence[Any], data: ReadOptions) -> dict[str, Any]:
@@ -88,11 +88,13 @@ class SearchTask(Task[Case]):
         return _predictions(self.searcher(predictor), cases) or []
 
     def baselines(self, start: Start, settings: Any) -> Iterator[Baseline]:
-        yield Baseline(searchers.BM25_NAME, functools.partial(_predictions, BM25()))
-        if self.is_trained_for(start.model):
+        yield self.baseline(searchers.BM25_NAME, BM25())
+        for searcher in self.starting_searchers(start, settings):
             log.info("Scoring the initial model, with its own settings.")
-            for searcher in self.starting_searchers(start, settings):
-                yield Baseline(INITIAL_MODEL, functools.partial(_predictions, searcher))
+            yield self.baseline(INITIAL_MODEL, searcher)
+
+    def baseline(self, name: str, searcher: Searcher) -> Baseline:
+        return Baseline(name, functools.partial(_predictions, searcher))
 
     def metrics(self, labels: Sequence[str]) -> tuple[str, ...]:
         return ("spearman", "pearson") if labels else ranking.METRICS

@@ -1,0 +1,209 @@
+"""An embedder that learns from a corpus alone. Each step makes up new queries, from the seed and its own number."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bertjax.data import rows
+from bertjax.errors import UserError
+from bertjax.interop.bundle import Bundle
+from bertjax.tasks.batches import Batches, BatchPlan, ComparedBatches, Comparison, Item
+from bertjax.tasks.search import made_up, teachers
+from bertjax.tasks.search.corpus import Corpus, Passage
+from bertjax.tasks.search.embedding import Embedder
+from bertjax.tasks.search.matches import Layouts, in_batch, matches, with_answers
+from bertjax.tasks.search.pair_files import Pair
+from bertjax.tasks.search.teachers import ScoreTeacher, Teacher, VectorTeacher
+from bertjax.tasks.task import MIN_LENGTH, Choice, Setup, Start
+from bertjax.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from bertjax.training.workdir import Workdir
+
+LEAST_PASSAGES = 20
+QUERIES_FOR_A_PASSAGE = 4  # They are short, so more of them cost little.
+REMOVAL = 0.5  # The chance that a query is taken out of its passage, which must then be found by its subject.
+STEPS_FOR_AN_EMBEDDER, STEPS_FOR_AN_ENCODER = 100, 1500  # The least, by what the starting model is.
+MOST_EPOCHS = 100
+_HELD_OUT, _MOST_HELD_OUT = 0.05, 200
+_SAMPLED_CASES = 400  # They stand for the training set, and are searched with the held-out passages.
+_SAMPLED_STEPS = 8
+
+log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingText:
+    """A corpus, and the passages of it that are held out."""
+
+    corpus: Corpus
+    tokenizer: Tokenizer
+    holds_out: bool
+
+    def __post_init__(self) -> None:
+        if len(self.corpus.sample) < LEAST_PASSAGES:
+            raise UserError(
+                f"The corpus has {len(self.corpus.sample)} different passage(s) of up to {self.corpus.room} tokens, "
+                f"and an embedder needs {LEAST_PASSAGES} to tell apart. If each line is a document, set "
+                "--config.data.layout=documents."
+            )
+
+    @functools.cached_property
+    def held_out(self) -> list[Passage]:
+        count = min(max(round(_HELD_OUT * self.corpus.size), 2), _MOST_HELD_OUT, len(self.corpus.sample) // 2)
+        return self.corpus.sample[: count if self.holds_out else 0]
+
+    @property
+    def sample(self) -> list[Passage]:
+        return self.corpus.sample[len(self.held_out) :]
+
+    @property
+    def size(self) -> int:
+        return self.corpus.size - len(self.held_out)
+
+    def pool(self, number: int, seed: int) -> list[Passage]:
+        held_out = {passage.key for passage in self.held_out}
+        return [passage for passage in self.corpus.pool(number, seed) if passage.key not in held_out]
+
+    def cases(self) -> dict[str, list[Pair]]:
+        """Returns pairs that stand for the training set and, if passages are held out, a dev set.
+
+        There a sentence must find the rest of its passage, whatever kind of query is trained on.
+        """
+        rng = np.random.default_rng(0)
+
+        def made_from(passages: Sequence[Passage], split: str, removal: float) -> list[Pair]:
+            made = (made_up.pairs(passage, made_up.SENTENCES, 1, removal, self.tokenizer, rng) for passage in passages)
+            return [pair._replace(where=f"made-up {split} query {number}") for number, (pair,) in enumerate(made, 1)]
+
+        train, dev = made_from(self.sample[:_SAMPLED_CASES], "training", 0), made_from(self.held_out, "dev", 1)
+        others = [pair.label for pair in train]
+        dev = [pair._replace(negatives=tuple(others[index :: len(dev)])) for index, pair in enumerate(dev)]
+        # The sample's queries are never trained on as they are, so a dev query that equals one has not been seen.
+        train = [pair._replace(query=pair.label) for pair in train]
+        return {"train": train, "dev": dev} if dev else {"train": train}
+
+
+class CorpusEmbedder(Embedder):
+    def __init__(self, text: TrainingText, teacher: Teacher | None):
+        super().__init__(teacher=teacher)
+        self.text = text
+
+    def worked_out(self, cases: Sequence[Any], model: Bundle, batch_size: int) -> Iterable[Choice]:
+        is_trained = self.is_trained_for(model)
+        steps = STEPS_FOR_AN_EMBEDDER if is_trained else STEPS_FOR_AN_ENCODER
+        epochs = min(max(round(steps * batch_size / self.text.size, 1), 1.0), MOST_EPOCHS)
+        what = "a trained embedder" if is_trained else "an encoder that has never searched"
+        yield Choice("epochs", float(epochs), f"{what} needs about {steps:,} steps, and every passage is read")
+
+    def training_cases(self, start: Start, settings: Any, batch_size: int, workdir: "Workdir") -> Sequence[Any]:
+        self.check_batch_size(batch_size, has_own_negatives=False)
+        if isinstance(self.teacher, VectorTeacher) and self.text.corpus.is_one_pool:
+            self.teacher.remember(made_up.text_of(passage.ids, self.text.tokenizer) for passage in self.text.sample)
+        if self.teacher:
+            rng, sample = np.random.default_rng(0), self.text.sample[: teachers.TEXTS_FOR_PROJECTION]
+            pairs = [made_up.pairs(passage, settings.queries, 1, 0, self.text.tokenizer, rng)[0] for passage in sample]
+            self.teacher.begin(pairs, self.kept.width(start.model.config.hidden_size), workdir)
+        return start.cases
+
+    def items(self, cases: Sequence[Any], setup: Setup) -> list[Item]:
+        return matches(cases, Layouts(setup, self.kept))
+
+    def items_in_epoch(self, items: Sequence[Item]) -> int:
+        return self.text.size
+
+    def batches(self, items: Sequence[Item], plan: BatchPlan, setup: Setup) -> Batches:
+        return StreamedBatches(self, plan, setup)
+
+    def card_recipe(self, settings: Any) -> dict[str, Any]:
+        made = {"training examples": self.text.size, "queries, made up from a corpus": settings.queries}
+        return super().card_recipe(settings) | made | ({"dev queries": "made up"} if self.text.holds_out else {})
+
+
+class StreamedBatches(ComparedBatches):
+    """`batch_size` passages a step, with their queries.
+
+    The first few steps settle the number of rows. A later step that would need more leaves its last passages out.
+    """
+
+    def __init__(self, task: CorpusEmbedder, plan: BatchPlan, setup: Setup):
+        self._task, self._plan, self._setup = task, plan, setup
+        self._has_lists = isinstance(task.teacher, ScoreTeacher)
+        self._group = 1 + (setup.settings.hard_negatives or (teachers.CANDIDATES - 1 if self._has_lists else 0))
+        self._queries = 1 if self._has_lists else QUERIES_FOR_A_PASSAGE
+        self._pool = functools.lru_cache(1)(self._ordered_pool)
+        self.steps = math.ceil(plan.total / plan.batch_size)
+        by_step = [self._items_of(self._pairs(step)) for step in range(min(self.steps, _SAMPLED_STEPS))]
+        self._sampled = [in_batch(items).lengths for items in by_step]
+        self.layout = self._layout_for(self._longest, list(itertools.chain(*self._sampled)), self._sampled)
+        self._rows = max(len(rows.pack(lengths, lambda _: self.layout)) for lengths in self._sampled)
+        self._rows_needed = np.full(self.steps, self._rows)
+
+    @property
+    def tokens(self) -> int:
+        """Returns an estimate, from the first few steps."""
+        return round(self.steps * np.mean([sum(lengths) for lengths in self._sampled]))
+
+    @property
+    def _longest(self) -> int:
+        """Returns the tokens of the longest passage, with its prompt and special tokens."""
+        settings = self._setup.settings
+        prompt = max(self._setup.example(text).length for text in (settings.query_prompt, settings.document_prompt))
+        return min(self._task.text.corpus.room + prompt, settings.max_length)
+
+    def from_step(self, start: int, multiple: int) -> Iterator[dict[str, np.ndarray]]:
+        count, teacher = rows.round_up(self._rows, multiple), self._task.teacher
+        documents = rows.round_up(self._plan.batch_size, multiple)
+        queries = rows.round_up(self._plan.batch_size * self._queries, multiple)
+        for step in range(start, self.steps):
+            pairs = self._pairs(step)
+            items = self._items_of(pairs)
+            while len(rows.pack(in_batch(items).lengths, lambda _: self.layout)) > self._rows:
+                kept = len(items) - self._queries * (self._group if self._has_lists else 1)
+                pairs, items = pairs[:kept], items[:kept]
+            comparison = in_batch(with_answers(items, teacher.answers(pairs)) if teacher else items)
+            yield self._arrays(comparison, self._fixed_shapes(comparison, queries, documents), count)
+
+    def _fixed_shapes(self, comparison: Comparison, queries: int, documents: int) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {"queries": (queries,), "documents": (documents,)}
+        for name, array in comparison.arrays.items():
+            shapes[name] = (documents if name == "document_vectors" else queries, *array.shape[1:])
+        shapes["not_negatives"] = (queries, self._plan.batch_size)
+        for name in shapes.keys() & {"candidates", "probabilities"}:
+            shapes[name] = (queries, self._group)
+        return shapes
+
+    def _items_of(self, pairs: Sequence[Pair]) -> list[Item]:
+        settings = dataclasses.replace(self._setup.settings, max_length=max(self._longest, MIN_LENGTH))
+        return matches(pairs, Layouts(dataclasses.replace(self._setup, settings=settings), self._task.kept))
+
+    def _pairs(self, step: int) -> list[Pair]:
+        text, size = self._task.text, self._plan.batch_size
+        number, place = divmod(step, max(len(text.sample) // size, 1))
+        pool = self._pool(number)
+        passages = [pool[index % len(pool)] for index in range(place * size, place * size + min(size, len(pool)))]
+        rng = np.random.default_rng([self._plan.seed, step, 1])
+        removal = 0 if isinstance(self._task.teacher, VectorTeacher) else REMOVAL
+        kind = self._setup.settings.queries
+        made = [made_up.pairs(passage, kind, self._queries, removal, text.tokenizer, rng) for passage in passages]
+        pairs = list(itertools.chain.from_iterable(made))
+        if not self._has_lists:
+            return pairs
+        groups = (pairs[start : start + self._group] for start in range(0, len(pairs), self._group))
+        return [
+            pair._replace(negatives=tuple(other.label for other in group if other.label != pair.label))
+            for group in groups
+            for pair in group
+        ]
+
+    def _ordered_pool(self, number: int) -> list[Passage]:
+        seed = self._plan.seed
+        return made_up.in_groups(
+            self._task.text.pool(number, seed), self._group, np.random.default_rng([seed, number, 2])
+        )
