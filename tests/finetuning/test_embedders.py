@@ -23,6 +23,7 @@ DEV = search.pairs(24, seed=1)
 QUERIES, DOCUMENTS = [row["query"] for row in DEV], [row["positive"] for row in DEV[:12]]
 NO_DROPOUT = {"model.hidden_dropout_prob": 0, "model.attention_probs_dropout_prob": 0}
 FOR_A_RERANKER = NO_DROPOUT | {"head.dropout": 0, "epochs": 100}  # Matching inside one layer is slow to learn.
+SIMCSE = {"task.queries": "dropout"}
 LONG = " ".join(support.WORDS)
 # `finetune` on one device, killed before a step if one is given.
 ONE_HOST = """
@@ -117,7 +118,7 @@ def test_a_beir_folder_scores_as_the_same_pairs_in_a_table(embedder, evaluated, 
         ("embed", {"task.document_prompt": LONG}, "all become the same tokens"),
         (
             "embed",
-            {"data.text": "query", "data.text_pair": "none", "task.hard_negatives": 1},
+            {"data.text": "query", "data.text_pair": "none", "task.hard_negatives": 1, **SIMCSE},
             "needs a training set of",
         ),
         ("rerank", {"data.text": "query", "data.text_pair": "none"}, "cannot learn from lone texts"),
@@ -222,12 +223,12 @@ def test_scored_pairs_train_both(config, keys, given, tmp_path, evaluated):
 @pytest.mark.slow
 def test_lone_texts_train_with_no_dev_set_and_need_dropout(given, tmp_path, evaluated, capsys):
     (tmp_path / "texts.txt").write_text("\n".join(sentence for text in support.documents(20) for sentence in text))
-    assert search.train(tmp_path / "run", "embed", given[0], tmp_path / "texts.txt", log_every=1) == 0
+    assert search.train(tmp_path / "run", "embed", given[0], tmp_path / "texts.txt", log_every=1, **SIMCSE) == 0
     losses = [line["loss"] for line in support.metrics(tmp_path / "run", "train")]
     assert np.mean(losses[-10:]) < np.mean(losses[:10]) / 2
     assert_repeats(evaluated(tmp_path / "run"), tmp_path / "run")
 
-    assert search.train(tmp_path / "still", "embed", given[0], tmp_path / "texts.txt", **NO_DROPOUT) == 1
+    assert search.train(tmp_path / "still", "embed", given[0], tmp_path / "texts.txt", **NO_DROPOUT, **SIMCSE) == 1
     assert "two draws of dropout" in capsys.readouterr().err
 
 
@@ -260,8 +261,13 @@ def test_every_family_gives_an_embedder_that_sentence_transformers_loads(family,
 
 
 @pytest.mark.slow
-def test_two_hosts_give_the_losses_of_one_and_a_killed_run_resumes_exactly(given, embedder, tmp_path):
+@pytest.mark.parametrize("form", ["pairs", "corpus", "corpus and teacher"])
+def test_two_hosts_give_the_losses_of_one_and_a_killed_run_resumes_exactly(given, embedder, tmp_path, form):
     keys = {"steps": 8, "log_every": 1, "checkpoint_every": 3, "task.hard_negatives": 1, "task.miner": embedder}
+    if form != "pairs":
+        given = given[0], search.write(tmp_path / "corpus", documents=search.documents(100))
+    if "teacher" in form:
+        keys["teacher"] = embedder
     flags = search.flags("embed", *given, accumulation=2, learning_rate=1e-3, **keys, **EMBEDDER_KEYS)
 
     def start(name, *more, killed_at=""):

@@ -159,7 +159,7 @@ def test_the_encoder_is_tuned_only_where_that_is_better(command, models, tmp_pat
         before[model.tokenizer.pieces.index("good")] = before[model.tokenizer.pieces.index("bad")]
     model.save(tmp_path / "start")
     data = write(tmp_path / "a.jsonl", reviews(range(60)))
-    keys = {"learning_rate": rate, "epochs": 20, "folds": 3, "fit_head": True, "keep_best": True, "baselines": False}
+    keys = {"learning_rate": rate, "epochs": 60, "folds": 3, "fit_head": True, "keep_best": True, "baselines": False}
     assert command(data, tmp_path / "run", init=tmp_path / "start", **keys) == 0
     assert bool(files.read_json(tmp_path / "run/best.json")["step"]) == is_tuned
     after = loader.load(tmp_path / "run").params["encoder"]["embeddings"]["word"]

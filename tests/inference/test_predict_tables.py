@@ -376,9 +376,9 @@ def test_every_mode_writes_in_every_table_what_it_writes_as_json(run, use, make,
     for output in ("out.csv", "out.xlsx", "out.parquet"):
         run("in.csv", output, task=task)
         header, *written = load(tmp_path / output)
-        end = -1 if header[-1] == "truncated" else None
+        answers = [index for index, name in enumerate(header) if index >= 4 and name != "truncated"]
         assert [row[:4] for row in written] == rows[1:]
-        assert leaves([row[4:end] for row in written]) == pytest.approx(leaves(results))
+        assert leaves([[row[index] for index in answers] for row in written]) == pytest.approx(leaves(results))
 
 
 def test_progress_is_shown_against_the_total(run, tmp_path, monkeypatch):

@@ -34,6 +34,13 @@ def pairs(count, seed):
     return rows
 
 
+def documents(count, seed=0):
+    """Each has two sentences of its own few words."""
+    rng = random.Random(seed)
+    vocabularies = [rng.sample(support.WORDS, 4) for _ in range(count)]
+    return [{"text": "\n".join(" ".join(rng.choices(words, k=6)) + " ." for _ in range(2))} for words in vocabularies]
+
+
 def write(folder, **splits):
     folder.mkdir(exist_ok=True)
     for split, rows in splits.items():

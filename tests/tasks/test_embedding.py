@@ -22,6 +22,7 @@ from bertjax.model.task_heads import POSITIONS, TaskNetwork
 from bertjax.tasks.batches import BatchPlan
 from bertjax.tasks.search import losses
 from bertjax.tasks.search.embedding import Embedder, EmbeddingSettings
+from bertjax.tasks.search.matches import with_answers
 from bertjax.tasks.search.pair_files import Lone, Pair
 from bertjax.tasks.search.reranking import ListwiseReranker
 from bertjax.tasks.task import Setup, Text
@@ -36,6 +37,11 @@ CASES = {
     "lists": [Pair(TEXTS[index], TEXTS[index + 11], tuple(TEXTS[22 : 23 + index % 3])) for index in range(11)],
     "scored": [Text(TEXTS[index], TEXTS[index + 11], index % 5 / 2) for index in range(11)],
     "lone": [Lone(text) for text in TEXTS[:11]],
+}
+# What a teacher has said of each of the "negatives": the three texts' vectors, or the two documents' logits.
+ANSWERS = {
+    "vectors": np.random.default_rng(0).standard_normal((11, 3, 16)),
+    "choices": np.random.default_rng(0).standard_normal((11, 2)),
 }
 PROMPTS = {"query_prompt": "ban , ", "document_prompt": "pus . "}
 NO_DROPOUT = dataclasses.replace(search.CONFIG, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
@@ -114,7 +120,9 @@ def first_step(form, kind="embedding", config=search.CONFIG, accumulation=1, dat
     head = HeadOptions(pooling="mean" if kind == "embedding" else "cls", dropout=config.hidden_dropout_prob)
     network = TaskNetwork(config, task.head(()), head)
     params = parameters.initialize(parameters.shapes(network, *POSITIONS), config, 0)
-    items = task.items(CASES[form], setup)
+    items = task.items(CASES["negatives" if form in ANSWERS else form], setup)
+    if form in ANSWERS:
+        items = with_answers(items, scipy.special.softmax(ANSWERS[form], 1) if form == "choices" else ANSWERS[form])
     (batch,) = task.batches(items, BatchPlan(len(items), len(items), 0, 16), setup).from_step(
         0, data * fsdp * accumulation
     )
@@ -138,7 +146,6 @@ def assert_close(found, expected):
     largest = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected_grads))
     assert largest > 1e-3
     gaps = jax.tree.map(lambda ours, theirs: np.abs(ours - theirs).max(), grads, expected_grads)
-    print("GAP", abs(loss - expected_loss), expected_loss, max(jax.tree.leaves(gaps)), largest)
     assert max(jax.tree.leaves(gaps)) < 1e-5 * largest
 
 
@@ -147,7 +154,7 @@ def test_cached_gradients_on_a_mesh_are_those_of_the_whole_batch_on_one_device_u
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["negatives", "scored", "lone"])
+@pytest.mark.parametrize("form", ["negatives", "scored", "lone", *ANSWERS])
 @pytest.mark.parametrize(
     "layout", [{"data": 4}, {"accumulation": 4}, {"fsdp": 2, "model": 2, "accumulation": 2}], ids=str
 )
@@ -204,6 +211,32 @@ def test_an_embedders_loss_and_gradients_are_those_of_sentence_transformers(form
     if "widths" in keys:
         loss = theirs.MatryoshkaLoss(peer, loss, [16, *keys["widths"]])
     value = loss(features, labels)
+    value.backward()
+    our_grads, their_grads = their_gradients(ours, peer[0].auto_model)
+    assert_close((ours[0], our_grads), (value.item(), their_grads))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ANSWERS)
+def test_a_students_loss_and_gradients_are_those_of_sentence_transformers(form, tmp_path):
+    import torch
+    from sentence_transformers import SentenceTransformer, util
+    from sentence_transformers.sentence_transformer import losses as theirs
+
+    ours = first_step(form, config=NO_DROPOUT)
+    huggingface.save(ours[2], tmp_path)
+    peer = SentenceTransformer(str(tmp_path), device="cpu")
+    answers = torch.tensor(ANSWERS[form], dtype=torch.float32)
+    queries, documents = peer.preprocess(TEXTS[:11]), TEXTS[11:]
+    if form == "vectors":
+        loss = theirs.EmbedDistillLoss(peer, distance_metric="cosine")
+        of_documents = answers[:, 1:].transpose(0, 1).reshape(22, 16)
+        value = (loss([queries], answers[:, 0]) + loss([peer.preprocess(documents)], of_documents)) / 2
+    else:  # Every document of the batch is a candidate, and the teacher rules out those that it has not scored.
+        logits = torch.full((11, 22), -1e4)
+        logits[range(11), range(11)], logits[range(11), range(11, 22)] = answers.T
+        loss = theirs.DistillKLDivLoss(peer, similarity_fct=lambda *both: 20 * util.pairwise_cos_sim(*both))
+        value = loss([queries, *(peer.preprocess([text] * 11) for text in documents)], logits)
     value.backward()
     our_grads, their_grads = their_gradients(ours, peer[0].auto_model)
     assert_close((ours[0], our_grads), (value.item(), their_grads))
