@@ -14,7 +14,7 @@ configs, in configs/finetune/:
   conll.py              a tag for each word, or entities by their offsets
   squad1.py, squad2.py  answers in a passage
   swag.py               multiple choice
-  embed.py, rerank.py   an embedder or a reranker, for search
+  embed.py, rerank.py   an embedder or a reranker, for search; embed.py needs only documents
   glue.py               the paper's GLUE protocol
 
 main keys:

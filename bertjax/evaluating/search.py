@@ -128,6 +128,9 @@ def _read(request: EvaluationRequest) -> Collection | list[Text]:
     if request.path is not None and beir.is_named_by(request.path):
         return beir.read(request.path)
     if request.path is None:
+        run = _search_run(request.model_name)
+        if run and "corpus" in run.config["fingerprints"] and run.splits().is_made_up:
+            raise UserError("This model learned from documents alone. Give real queries to score it on, with --data.")
         found, left_out = labelled.own_dev_set(_search_run(request.model_name), request)
     else:
         data = _data(request)

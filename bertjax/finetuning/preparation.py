@@ -106,7 +106,7 @@ def prepare(sweep: Sweep, folder: files.PathLike) -> tuple[Sweep, TrialInputs]:
         room = model.tokenizer.template.room(min(length, model.config.max_position_embeddings), is_pair=False)
         if not spec.has_begun:
             check_coverage(corpus.sample(), model.tokenizer)
-        of_search = search_inputs.from_corpus(spec, corpus, model.tokenizer, room, place)
+        of_search = search_inputs.from_corpus(spec, corpus, model, room, place)
         data, cases = of_search.data, of_search.data.cases["train"]
     else:
         data = splits.read(spec.task, spec.data, _fingerprints_in(place), spec.score_overlap, folds)

@@ -12,7 +12,9 @@ from bertjax.finetuning.outputs import MADE_UP
 from bertjax.finetuning.settings import TaskSpec
 from bertjax.inference.model import Model
 from bertjax.interop import loader
+from bertjax.interop.bundle import Bundle
 from bertjax.model import parameters
+from bertjax.model.config import AUTO, POOLINGS
 from bertjax.system import files, hosts
 from bertjax.tasks import splits
 from bertjax.tasks.search import corpus, teachers
@@ -22,7 +24,6 @@ from bertjax.tasks.search.embedding import DROPOUT, Embedder, EmbeddingSettings
 from bertjax.tasks.search.pair_files import Pair
 from bertjax.tasks.search.teachers import Teacher
 from bertjax.tasks.splits import Splits
-from bertjax.text.tokenizer import Tokenizer
 from bertjax.training.workdir import Workdir
 
 log = logging.getLogger(__name__)
@@ -50,9 +51,12 @@ def from_pairs(spec: TaskSpec, data: Splits) -> SearchInputs:
     return SearchInputs(Embedder(teacher=teacher), data, fingerprints)
 
 
-def from_corpus(spec: TaskSpec, found: corpus.Found, tokenizer: Tokenizer, room: int, place: Workdir) -> SearchInputs:
+def from_corpus(spec: TaskSpec, found: corpus.Found, start: Bundle, room: int, place: Workdir) -> SearchInputs:
     """Tokenises the corpus, and makes up a dev set unless there is a real one."""
     teacher, fingerprints = _teacher(spec)
+    if teacher is None and spec.task.is_trained_for(start) and _keeps_pooling(spec, start):
+        teacher = teachers.Anchor(Model(start))
+    tokenizer = start.tokenizer
     folder = files.path(spec.data.store) if spec.data.store else place.path / "store"
     text = TrainingText(Corpus.open(found, folder, tokenizer, room), tokenizer, holds_out="dev" not in found.splits)
     log.info(
@@ -67,6 +71,10 @@ def from_corpus(spec: TaskSpec, found: corpus.Found, tokenizer: Tokenizer, room:
     return SearchInputs(
         CorpusEmbedder(text, teacher), dataclasses.replace(data, is_made_up=text.holds_out), fingerprints
     )
+
+
+def _keeps_pooling(spec: TaskSpec, start: Bundle) -> bool:
+    return spec.head.pooling == AUTO or bool(start.embedding and POOLINGS[spec.head.pooling] == start.embedding.pooling)
 
 
 def _save(made: Mapping[str, Any], fingerprint: str, place: Workdir) -> str:

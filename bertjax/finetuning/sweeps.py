@@ -84,7 +84,7 @@ def _sweep(sweep: Sweep, folder: files.PathLike) -> Results:
     inputs.spec.task.review_scores(results["dev"], {method: found.get("dev", {}) for method, found in others.items()})
     _give_verdict(sweep, inputs, results, folder)
     file = files.path(folder) / outputs.VERDICT
-    verdict = hosts.first(lambda: files.read_json(file) if file.exists() else {})
+    verdict: Any = hosts.first(lambda: files.read_json(file) if file.exists() else {})
     if verdict.get("worse_than_start") and sweep.must_learn:
         raise UserError(f"{verdict['sentence']} The trained one is in {folder}, to look into.")
     if verdict:

@@ -79,6 +79,7 @@ def suitable_rate(spec: TaskSpec, start: Bundle, labels: Sequence[str] = ()) -> 
     if spec.head.freeze_encoder:
         return _HIGHEST_RATE
     rate = spec.task.usual_rate * (_BASE_WIDTH / start.config.hidden_size) ** _RATE_EXPONENT
+    rate *= spec.task.rate_factor(start) or 1
     if _has_many_classes(spec, labels):
         rate *= _RATE_FOR_MANY_CLASSES
     return float(f"{min(max(rate, _LOWEST_RATE), _HIGHEST_RATE):.0e}")
@@ -218,7 +219,7 @@ def _pooling(sweep: Sweep, start: Bundle, fit_head: bool) -> Iterator[Choice]:
 
 
 def _rate(spec: TaskSpec, data: Splits, start: Bundle) -> Choice:
-    if spec.task.is_trained_for(start):
+    if spec.task.rate_factor(start) is None:
         return Choice("learning_rate", spec.task.usual_rate, "the initial model is already trained for this")
     learner = "a head on a frozen encoder" if spec.head.freeze_encoder else "a model of this width"
     classes = f", with {len(data.labels)} classes" if _has_many_classes(spec, data.labels) else ""

@@ -282,6 +282,10 @@ class Task(InferenceTask, Generic[Case]):
         """Returns values that suit a training set, for `unset_keys` or `inherited_keys`. They outrank the usual."""
         return ()
 
+    def rate_factor(self, model: Bundle) -> float | None:
+        """Returns what the rate that suits a model's width is multiplied by, or None for `usual_rate` at any width."""
+        return None if self.is_trained_for(model) else 1
+
     def adapted_tokenizer(self, tokenizer: Tokenizer, cases: Sequence[Case]) -> Tokenizer:
         """Returns the starting model's tokenizer as the task trains with it and exports it."""
         return tokenizer

@@ -83,16 +83,17 @@ def test_names_in_documents(shared, tmp_path):
     assert json.loads((tmp_path / "runs/diseases/results.json").read_text())["test"]["f1"] > 0.68
 
 
-def test_an_embedder_and_a_reranker(shared, tmp_path):
-    for name, file in {"questions.csv": "squad/train-v1.1.head.json", "test.csv": "xquad/xquad.en.json"}.items():
-        questions = squad.read(TableSource(str(shared / "data" / file)), ReadOptions())
-        write_table(tmp_path / name, [("query", "positive"), *((one.question, one.context) for one in questions)])
-    trained, beside_the_start, beside_bm25, reranked, *_ = guides.run("search.md", tmp_path)
-    assert "warning" not in trained
-    embedder, reranker = scores_in(beside_the_start), scores_in(reranked)
-    assert embedder["baseline"]["recall_at_1"] + 0.05 < embedder["recall_at_1"]
-    assert embedder["recall_at_1"] < scores_in(beside_bm25)["baseline"]["recall_at_1"]
-    assert reranker["recall_at_1"] > reranker["retriever"]["recall_at_1"]
+def test_search_from_a_folder_of_documents(shared, tmp_path):
+    xquad = shared / "data/xquad/xquad.en.json"
+    (tmp_path / "documents").mkdir()
+    for article in json.loads(xquad.read_text())["data"]:
+        text = "\n\n".join(paragraph["context"] for paragraph in article["paragraphs"])
+        (tmp_path / "documents" / f"{article['title']}.txt").write_text(text)
+    questions = squad.read(TableSource(str(xquad)), ReadOptions())
+    write_table(tmp_path / "test.csv", [("query", "positive"), *((one.question, one.context) for one in questions)])
+    _, _, measured, *_ = guides.run("search.md", tmp_path)
+    scores = scores_in(measured)
+    assert scores["recall_at_1"] > scores["baseline"]["recall_at_1"] + 0.01
 
 
 def test_heads_tasks_and_objectives_of_ones_own(shared, tmp_path):

@@ -20,7 +20,7 @@ from bertjax.model import parameters
 from bertjax.model.config import HeadOptions
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
 from bertjax.tasks.batches import BatchPlan
-from bertjax.tasks.search import losses
+from bertjax.tasks.search import losses, teachers
 from bertjax.tasks.search.embedding import Embedder, EmbeddingSettings
 from bertjax.tasks.search.matches import with_answers
 from bertjax.tasks.search.pair_files import Lone, Pair
@@ -115,12 +115,15 @@ def test_the_loss_in_blocks_is_the_plain_one_without_the_texts_that_are_not_nega
 def first_step(form, kind="embedding", config=search.CONFIG, accumulation=1, data=1, fsdp=1, model=1, **keys):
     """The loss, its gradients, and the model before the step."""
     task = ListwiseReranker() if form == "lists" else tasks.find(kind)
+    if form == "vectors":
+        task = Embedder(teacher=teachers.VectorTeacher.__new__(teachers.VectorTeacher))
+        task.teacher.weights = teachers.Weights(queries=0.5, documents=2.0, contrast=0.1)
     settings = task.settings_class(max_length=24, **keys)
     setup = Setup(support.TOKENIZER, (), settings)
     head = HeadOptions(pooling="mean" if kind == "embedding" else "cls", dropout=config.hidden_dropout_prob)
     network = TaskNetwork(config, task.head(()), head)
     params = parameters.initialize(parameters.shapes(network, *POSITIONS), config, 0)
-    items = task.items(CASES["negatives" if form in ANSWERS else form], setup)
+    items = Embedder().items(CASES["negatives"], setup) if form in ANSWERS else task.items(CASES[form], setup)
     if form in ANSWERS:
         items = with_answers(items, scipy.special.softmax(ANSWERS[form], 1) if form == "choices" else ANSWERS[form])
     (batch,) = task.batches(items, BatchPlan(len(items), len(items), 0, 16), setup).from_step(
@@ -231,7 +234,9 @@ def test_a_students_loss_and_gradients_are_those_of_sentence_transformers(form, 
     if form == "vectors":
         loss = theirs.EmbedDistillLoss(peer, distance_metric="cosine")
         of_documents = answers[:, 1:].transpose(0, 1).reshape(22, 16)
-        value = (loss([queries], answers[:, 0]) + loss([peer.preprocess(documents)], of_documents)) / 2
+        value = 0.5 * loss([queries], answers[:, 0]) + 2 * loss([peer.preprocess(documents)], of_documents)
+        columns = [peer.preprocess(TEXTS[start : start + 11]) for start in (0, 11, 22)]
+        value += 0.1 * theirs.MultipleNegativesRankingLoss(peer)(columns, None)
     else:  # Every document of the batch is a candidate, and the teacher rules out those that it has not scored.
         logits = torch.full((11, 22), -1e4)
         logits[range(11), range(11)], logits[range(11), range(11, 22)] = answers.T

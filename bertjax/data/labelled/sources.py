@@ -48,11 +48,9 @@ def has_training_set(data: ReadOptions) -> bool:
 
 def named(data: ReadOptions) -> dict[str, TableSource]:
     """Returns the dev and test sets that their keys name, in `data.path` or from the working directory."""
-    if data.path.startswith("tfds:"):
-        return {
-            split: source for split, source in _in_tfds(data).items() if split != "train" and getattr(data, split, "")
-        }
     given = {split: getattr(data, split) for split in ("dev", "test") if getattr(data, split)}
+    if data.path.startswith("tfds:"):
+        return {split: TableSource(data.path, name) for split, name in given.items()}
     given |= {files.path(name).name.split(".")[0]: name for name in names(data.extra)}
     inside = {split: files.path(data.path) / name for split, name in given.items()}
     return {split: TableSource(str(file) if file.exists() else given[split]) for split, file in inside.items()}

@@ -3,10 +3,9 @@
 import dataclasses
 import functools
 import itertools
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,13 +28,21 @@ if TYPE_CHECKING:
 LEAST_PASSAGES = 20
 QUERIES_FOR_A_PASSAGE = 4  # They are short, so more of them cost little.
 REMOVAL = 0.5  # The chance that a query is taken out of its passage, which must then be found by its subject.
-STEPS_FOR_AN_EMBEDDER, STEPS_FOR_AN_ENCODER = 100, 1500  # The least, by what the starting model is.
-MOST_EPOCHS = 100
+QUERIES_FOR_A_TEACHER = 2  # It has to read each.
 _HELD_OUT, _MOST_HELD_OUT = 0.05, 200
 _SAMPLED_CASES = 400  # They stand for the training set, and are searched with the held-out passages.
 _SAMPLED_STEPS = 8
 
-log = logging.getLogger(__name__)
+
+class _Recipe(NamedTuple):
+    start: str
+    steps: int  # Unless an epoch has more.
+    most_epochs: int
+    rate_factor: float
+
+
+_FOR_AN_EMBEDDER = _Recipe("a trained embedder", steps=80, most_epochs=5, rate_factor=2)
+_FOR_AN_ENCODER = _Recipe("an encoder that has never searched", steps=1000, most_epochs=30, rate_factor=3.4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +103,15 @@ class CorpusEmbedder(Embedder):
         self.text = text
 
     def worked_out(self, cases: Sequence[Any], model: Bundle, batch_size: int) -> Iterable[Choice]:
-        is_trained = self.is_trained_for(model)
-        steps = STEPS_FOR_AN_EMBEDDER if is_trained else STEPS_FOR_AN_ENCODER
-        epochs = min(max(round(steps * batch_size / self.text.size, 1), 1.0), MOST_EPOCHS)
-        what = "a trained embedder" if is_trained else "an encoder that has never searched"
-        yield Choice("epochs", float(epochs), f"{what} needs about {steps:,} steps, and every passage is read")
+        recipe = _FOR_AN_EMBEDDER if self.is_trained_for(model) else _FOR_AN_ENCODER
+        epochs = min(max(round(recipe.steps * batch_size / self.text.size, 1), 1.0), recipe.most_epochs)
+        reason = f"{recipe.start} gets {recipe.steps:,} steps, within 1 to {recipe.most_epochs} passes over the corpus"
+        yield Choice("epochs", float(epochs), reason)
+
+    def rate_factor(self, model: Bundle) -> float | None:
+        if not self.is_trained_for(model):
+            return _FOR_AN_ENCODER.rate_factor
+        return _FOR_AN_EMBEDDER.rate_factor if isinstance(self.teacher, VectorTeacher) else None
 
     def training_cases(self, start: Start, settings: Any, batch_size: int, workdir: "Workdir") -> Sequence[Any]:
         self.check_batch_size(batch_size, has_own_negatives=False)
@@ -108,8 +119,8 @@ class CorpusEmbedder(Embedder):
             self.teacher.remember(made_up.text_of(passage.ids, self.text.tokenizer) for passage in self.text.sample)
         if self.teacher:
             rng, sample = np.random.default_rng(0), self.text.sample[: teachers.TEXTS_FOR_PROJECTION]
-            pairs = [made_up.pairs(passage, settings.queries, 1, 0, self.text.tokenizer, rng)[0] for passage in sample]
-            self.teacher.begin(pairs, self.kept.width(start.model.config.hidden_size), workdir)
+            pairs = [made_up.pairs(passage, made_up.CROPS, 1, 0, self.text.tokenizer, rng)[0] for passage in sample]
+            self.begin_teaching(pairs, start, settings, workdir)
         return start.cases
 
     def items(self, cases: Sequence[Any], setup: Setup) -> list[Item]:
@@ -136,10 +147,11 @@ class StreamedBatches(ComparedBatches):
         self._task, self._plan, self._setup = task, plan, setup
         self._has_lists = isinstance(task.teacher, ScoreTeacher)
         self._group = 1 + (setup.settings.hard_negatives or (teachers.CANDIDATES - 1 if self._has_lists else 0))
-        self._queries = 1 if self._has_lists else QUERIES_FOR_A_PASSAGE
+        self._queries = QUERIES_FOR_A_TEACHER if type(task.teacher) is VectorTeacher else QUERIES_FOR_A_PASSAGE
+        self._queries = 1 if self._has_lists else self._queries
         self._pool = functools.lru_cache(1)(self._ordered_pool)
         self.steps = math.ceil(plan.total / plan.batch_size)
-        by_step = [self._items_of(self._pairs(step)) for step in range(min(self.steps, _SAMPLED_STEPS))]
+        by_step = [self._items_of(self._pairs(step)[0]) for step in range(min(self.steps, _SAMPLED_STEPS))]
         self._sampled = [in_batch(items).lengths for items in by_step]
         self.layout = self._layout_for(self._longest, list(itertools.chain(*self._sampled)), self._sampled)
         self._rows = max(len(rows.pack(lengths, lambda _: self.layout)) for lengths in self._sampled)
@@ -162,12 +174,12 @@ class StreamedBatches(ComparedBatches):
         documents = rows.round_up(self._plan.batch_size, multiple)
         queries = rows.round_up(self._plan.batch_size * self._queries, multiple)
         for step in range(start, self.steps):
-            pairs = self._pairs(step)
+            pairs, for_teacher = self._pairs(step)
             items = self._items_of(pairs)
             while len(rows.pack(in_batch(items).lengths, lambda _: self.layout)) > self._rows:
                 kept = len(items) - self._queries * (self._group if self._has_lists else 1)
-                pairs, items = pairs[:kept], items[:kept]
-            comparison = in_batch(with_answers(items, teacher.answers(pairs)) if teacher else items)
+                for_teacher, items = for_teacher[:kept], items[:kept]
+            comparison = in_batch(with_answers(items, teacher.answers(for_teacher)) if teacher else items)
             yield self._arrays(comparison, self._fixed_shapes(comparison, queries, documents), count)
 
     def _fixed_shapes(self, comparison: Comparison, queries: int, documents: int) -> dict[str, tuple[int, ...]]:
@@ -183,24 +195,28 @@ class StreamedBatches(ComparedBatches):
         settings = dataclasses.replace(self._setup.settings, max_length=max(self._longest, MIN_LENGTH))
         return matches(pairs, Layouts(dataclasses.replace(self._setup, settings=settings), self._task.kept))
 
-    def _pairs(self, step: int) -> list[Pair]:
+    def _pairs(self, step: int) -> tuple[list[Pair], list[Pair]]:
+        """Returns a step's pairs, and the same as a teacher is to read them."""
         text, size = self._task.text, self._plan.batch_size
         number, place = divmod(step, max(len(text.sample) // size, 1))
         pool = self._pool(number)
         passages = [pool[index % len(pool)] for index in range(place * size, place * size + min(size, len(pool)))]
         rng = np.random.default_rng([self._plan.seed, step, 1])
-        removal = 0 if isinstance(self._task.teacher, VectorTeacher) else REMOVAL
         kind = self._setup.settings.queries
-        made = [made_up.pairs(passage, kind, self._queries, removal, text.tokenizer, rng) for passage in passages]
+        made = [made_up.pairs(passage, kind, self._queries, REMOVAL, text.tokenizer, rng) for passage in passages]
         pairs = list(itertools.chain.from_iterable(made))
+        if isinstance(self._task.teacher, VectorTeacher):  # A whole passage's vector may be known already.
+            wholes = (made_up.text_of(passage.ids, text.tokenizer) for passage in passages)
+            return pairs, [Pair(pair.query, whole) for whole, own in zip(wholes, made, strict=True) for pair in own]
         if not self._has_lists:
-            return pairs
+            return pairs, pairs
         groups = (pairs[start : start + self._group] for start in range(0, len(pairs), self._group))
-        return [
+        pairs = [
             pair._replace(negatives=tuple(other.label for other in group if other.label != pair.label))
             for group in groups
             for pair in group
         ]
+        return pairs, pairs
 
     def _ordered_pool(self, number: int) -> list[Passage]:
         seed = self._plan.seed

@@ -69,7 +69,7 @@ class EmbeddingSettings(SearchSettings):
     widths: tuple[int, ...] = ()  # The first this many numbers of a vector are trained to work alone too.
     query_prompt: str = ""  # Put before each query, and before both texts of a scored pair and each lone text.
     document_prompt: str = ""
-    queries: str = made_up.CROPS  # What is made of a corpus.
+    queries: str = made_up.TITLES  # What is made of a corpus.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,8 +133,17 @@ class Embedder(SearchTask):
             raise UserError("task.hard_negatives needs a training set of queries and positives. Leave it at 0.")
         cases = super().training_cases(start, settings, batch_size, workdir)
         if self.teacher:
-            self.teacher.begin(cases, self.kept.width(start.model.config.hidden_size), workdir)  # type: ignore[arg-type]
+            self.begin_teaching(cases, start, settings, workdir)
         return cases
+
+    def begin_teaching(self, pairs: Sequence[Any], start: Start, settings: Any, workdir: "Workdir") -> None:
+        def embed(texts: Sequence[str]) -> np.ndarray:
+            as_it_starts = dataclasses.replace(start.model, embedding=self.kept)
+            return saved_searcher(start.open_model(as_it_starts), settings.max_length).embed_documents(texts)
+
+        assert self.teacher
+        width = self.kept.width(start.model.config.hidden_size)
+        self.teacher.begin(pairs, teachers.Student(width, None if settings.widths else embed), workdir)
 
     def check_batch_size(self, batch_size: int, has_own_negatives: bool) -> None:
         if batch_size == 1 and not has_own_negatives:
@@ -175,8 +184,8 @@ class Embedder(SearchTask):
         settings = setup.settings
         vectors = self.kept.project(logits)[..., : self.kept.truncate_dim]
         widths = sorted({vectors.shape[-1], *settings.widths}, reverse=True)
-        if "query_vectors" in batch:
-            return losses.copied_vectors(vectors, batch, widths)
+        if isinstance(self.teacher, teachers.VectorTeacher):
+            return losses.copied_vectors(vectors, batch, widths, settings.scale, self.teacher.weights)
         loss = losses.in_batch_negatives if "targets" in batch else losses.cosent
         return loss(vectors, batch, widths, settings.scale)
 
@@ -215,7 +224,7 @@ class Embedder(SearchTask):
 
     def baselines(self, start: Start, settings: Any) -> Iterator[Baseline]:
         yield from super().baselines(start, settings)
-        if isinstance(self.teacher, teachers.VectorTeacher):
+        if type(self.teacher) is teachers.VectorTeacher:
             yield self.baseline(TEACHER, self.teacher.searcher)
 
     def starting_searchers(self, start: Start, settings: Any) -> Iterable[Searcher]:
@@ -227,7 +236,7 @@ class Embedder(SearchTask):
 
     def card_recipe(self, settings: Any) -> dict[str, Any]:
         recipe = super().card_recipe(settings) | {"scale": settings.scale}
-        if self.teacher:
+        if self.teacher and not isinstance(self.teacher, teachers.Anchor):
             recipe["learned from"] = "a reranker" if isinstance(self.teacher, ScoreTeacher) else "a teacher's vectors"
         return recipe | {"Matryoshka widths": list(settings.widths)} if settings.widths else recipe
 

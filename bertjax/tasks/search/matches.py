@@ -114,7 +114,7 @@ def _of_teacher(labels: Sequence[Any], columns: Mapping[int, int]) -> dict[str, 
             "candidates": _ragged([[columns[number] for number in label.documents] for label in labels], -1),
             "probabilities": _ragged([label.answers for label in labels], 0.0),
         }
-    by_document = {}
+    by_document: dict[int, np.ndarray] = {}
     for label in labels:
         by_document.update(zip(label.documents, label.answers[1:], strict=True))
     return {

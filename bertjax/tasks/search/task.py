@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class SearchTask(Task[Case]):
     settings_class: type[TaskSettings] = SearchSettings
-    unset_keys = ("learning_rate", "max_length")
+    unset_keys: tuple[str, ...] = ("learning_rate", "max_length")
 
     @abc.abstractmethod
     def searcher(self, predictor: Predictor) -> Searcher:

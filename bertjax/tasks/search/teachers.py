@@ -5,9 +5,8 @@ A teacher reads text, so it may have any tokenizer. Each host asks its own copy,
 
 import abc
 import io
-import logging
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -29,14 +28,28 @@ TEXTS_FOR_PROJECTION = 2048
 _TEXTS_AT_ONCE = 1024
 _TEMPERATURE = 2.0  # A trained reranker is so sure that its plain probabilities would say little more than the labels.
 
-log = logging.getLogger(__name__)
+
+Embed = Callable[[Sequence[str]], np.ndarray]
+
+
+class Weights(NamedTuple):
+    """Of the three losses of a student that learns vectors."""
+
+    queries: float  # Their likeness to the teacher's.
+    documents: float
+    contrast: float  # The in-batch loss, which teaches what the teacher does not know of this text.
+
+
+class Student(NamedTuple):
+    width: int
+    embed: Embed | None  # As it starts. None if its first numbers are to be the teacher's main directions.
 
 
 class Teacher(abc.ABC):
     searcher: Searcher
 
-    def begin(self, pairs: Sequence[Pair], width: int, place: "Workdir") -> None:  # noqa: B027
-        """Gets ready to teach a student whose vectors have `width` numbers. All hosts call it."""
+    def begin(self, pairs: Sequence[Pair], student: Student, place: "Workdir") -> None:  # noqa: B027
+        """Gets ready to teach. All hosts call it."""
 
     @abc.abstractmethod
     def answers(self, pairs: Sequence[Pair]) -> list[np.ndarray]:
@@ -66,10 +79,11 @@ class ScoreTeacher(Teacher):
 
 
 class VectorTeacher(Teacher):
-    """A wider teacher's vectors are projected on their main directions, and a narrower one's are filled up with 0."""
+    """At its own width its vectors are learned as they are. At another they are projected on their main directions."""
 
     def __init__(self, model: Runnable):
         self.searcher = self._embedder = saved_searcher(model)
+        self.weights = Weights(queries=0.5, documents=0.5, contrast=0.1)
         self._projection = np.zeros((0, 0), np.float32)
         self._remembered: dict[str, np.ndarray] = {}
 
@@ -77,12 +91,14 @@ class VectorTeacher(Teacher):
         """Embeds documents that will come up again and again."""
         self._remembered |= self._embedded(self._embedder.embed_documents, documents)
 
-    def begin(self, pairs: Sequence[Pair], width: int, place: "Workdir") -> None:
+    def begin(self, pairs: Sequence[Pair], student: Student, place: "Workdir") -> None:
         """A run that has begun keeps its projection, since another machine might find another."""
+        if isinstance(pairs[0], Translation):
+            self.weights = self.weights._replace(contrast=0.0)
         file = place.path / PROJECTION
         if not hosts.first(lambda: place.has_progress() and files.has_content(file)):
             stream = io.BytesIO()
-            np.save(stream, self._projection_for(pairs[:: len(pairs) // TEXTS_FOR_PROJECTION + 1], width))
+            np.save(stream, self._projection_for(pairs[:: len(pairs) // TEXTS_FOR_PROJECTION + 1], student))
             hosts.first(lambda: files.write_bytes(file, stream.getvalue()))
         try:
             self._projection = np.load(io.BytesIO(file.read_bytes()), allow_pickle=False)
@@ -97,30 +113,48 @@ class VectorTeacher(Teacher):
         def asked(pair: Pair) -> str:
             return pair.label if isinstance(pair, Translation) else pair.query
 
-        queries = self._embedded(self._embedder.embed_queries, map(asked, pairs))
+        queries = self._embedded(self._embedder.embed_queries, map(asked, pairs) if self.weights.queries else ())
         texts = [text for pair in pairs for text in (pair.label, *pair.negatives) if text not in self._remembered]
         fresh = self._embedded(self._embedder.embed_documents, texts)
 
         def of_document(text: str) -> np.ndarray:
             return fresh[text] if text in fresh else self._remembered[text]
 
-        return [np.stack([queries[asked(pair)], *map(of_document, (pair.label, *pair.negatives))]) for pair in pairs]
+        vectors = []
+        for pair in pairs:
+            positive, *negatives = map(of_document, (pair.label, *pair.negatives))
+            vectors.append(np.stack([queries.get(asked(pair), positive), positive, *negatives]))
+        return vectors
 
-    def _embedded(self, embed: Callable[[Sequence[str]], np.ndarray], texts: Iterable[str]) -> dict[str, np.ndarray]:
+    def _embedded(self, embed: Embed, texts: Iterable[str]) -> dict[str, np.ndarray]:
         distinct = list(dict.fromkeys(texts))
         return dict(zip(distinct, ranking.unit_length(_asked(embed, distinct)), strict=True)) if distinct else {}
 
-    def _projection_for(self, pairs: Sequence[Pair], width: int) -> np.ndarray:
-        own_width = self._vectors(pairs[:1])[0].shape[1]
-        if own_width <= width:
-            return np.eye(own_width, width, dtype=np.float32)
-        vectors = np.concatenate(self._vectors(pairs)).astype(np.float64)
-        spreads, directions = np.linalg.eigh(vectors.T @ vectors)
-        kept = spreads[-width:].sum() / spreads.sum()
-        log.info(
-            "The teacher's %d numbers are projected on %d, which keep %.0f%% of them.", own_width, width, 100 * kept
-        )
-        return np.float32(directions[:, : -width - 1 : -1])
+    def _projection_for(self, pairs: Sequence[Pair], student: Student) -> np.ndarray:
+        own_width, width = self._vectors(pairs[:1])[0].shape[1], student.width
+        if own_width == width:
+            return np.eye(width, dtype=np.float32)
+        by_pair = self._vectors(pairs)
+        vectors = np.concatenate(by_pair).astype(np.float64)
+        _, directions = np.linalg.eigh(vectors.T @ vectors)
+        projection = directions[:, ::-1] @ np.eye(own_width, width)
+        if student.embed:  # Any rotation keeps the cosines, and this one leaves the student the least to unlearn.
+            documents = np.stack([own[1] for own in by_pair]) @ projection
+            begun = student.embed([pair.label for pair in pairs])
+            left, _, right = np.linalg.svd((documents - documents.mean(0)).T @ (begun - begun.mean(0)))
+            projection = projection @ left @ right
+        return projection.astype(np.float32)
+
+
+class Anchor(VectorTeacher):
+    """A trained embedder as its own teacher, of documents alone.
+
+    Made-up queries would push apart passages on one subject. So those stay near where they were, while queries move.
+    """
+
+    def __init__(self, model: Runnable):
+        super().__init__(model)
+        self.weights = Weights(queries=0.0, documents=20.0, contrast=1.0)
 
 
 def _asked(ask: Callable[[list], np.ndarray], questions: list) -> np.ndarray:
