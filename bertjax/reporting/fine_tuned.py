@@ -82,7 +82,8 @@ def _baselines(run: Run) -> Iterator[Html]:
     scores = {"this model": stored, **stored.get(BASELINES, {})}
     rows = [[TITLES.get(name, name), f"{found[split][metric]:.4f}"] for name, found in scores.items()]
     yield tag("h3", "Beside simpler methods")
-    yield tag("p", verdict["sentence"], css_class="warning" if verdict["lead"][1] < 0 else "note")
+    leads = verdict["leads"].values() if "leads" in verdict else [verdict["lead"]]  # A search model has two.
+    yield tag("p", verdict["sentence"], css_class="warning" if any(high < 0 for _, high in leads) else "note")
     yield markup.table(("Method", f"{runs.metric_title(metric)} on {split}"), rows)
 
 
