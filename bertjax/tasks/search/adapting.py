@@ -32,6 +32,7 @@ QUERIES_FOR_A_TEACHER = 2  # It has to read each.
 _HELD_OUT, _MOST_HELD_OUT = 0.05, 200
 _SAMPLED_CASES = 400  # They stand for the training set, and are searched with the held-out passages.
 _SAMPLED_STEPS = 8
+_MOST_SHARING = 8  # Other passages with the very same query that are kept from being its negatives.
 
 
 class _Recipe(NamedTuple):
@@ -155,6 +156,8 @@ class StreamedBatches(ComparedBatches):
         self._sampled = [in_batch(items).lengths for items in by_step]
         self.layout = self._layout_for(self._longest, list(itertools.chain(*self._sampled)), self._sampled)
         self._rows = max(len(rows.pack(lengths, lambda _: self.layout)) for lengths in self._sampled)
+        self._unit = self._group if self._has_lists else 1  # The passages that are left out together.
+        self._rows = max(self._rows, self._unit * (1 + self._queries))
         self._rows_needed = np.full(self.steps, self._rows)
 
     @property
@@ -177,16 +180,17 @@ class StreamedBatches(ComparedBatches):
             pairs, for_teacher = self._pairs(step)
             items = self._items_of(pairs)
             while len(rows.pack(in_batch(items).lengths, lambda _: self.layout)) > self._rows:
-                kept = len(items) - self._queries * (self._group if self._has_lists else 1)
+                kept = len(items) - self._queries * self._unit
                 for_teacher, items = for_teacher[:kept], items[:kept]
             comparison = in_batch(with_answers(items, teacher.answers(for_teacher)) if teacher else items)
+            comparison.arrays["not_negatives"] = comparison.arrays["not_negatives"][:, :_MOST_SHARING]
             yield self._arrays(comparison, self._fixed_shapes(comparison, queries, documents), count)
 
     def _fixed_shapes(self, comparison: Comparison, queries: int, documents: int) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {"queries": (queries,), "documents": (documents,)}
         for name, array in comparison.arrays.items():
             shapes[name] = (documents if name == "document_vectors" else queries, *array.shape[1:])
-        shapes["not_negatives"] = (queries, self._plan.batch_size)
+        shapes["not_negatives"] = (queries, _MOST_SHARING)
         for name in shapes.keys() & {"candidates", "probabilities"}:
             shapes[name] = (queries, self._group)
         return shapes

@@ -66,6 +66,8 @@ def find(data: ReadOptions) -> Found | None:
         train = splits.pop("train")
         column = pair_files.lone_column(train, data)
         return _found(train.location, column, data, splits) if column else None
+    if _has_pairs_among_its_training_files(data):
+        return None
     name = str(beir.corpus_of(path)) if path.is_dir() and beir.is_named_by(path) else data.path
     splits = sources.named(data)
     scored = {files.absolute(source.location) for source in splits.values()}
@@ -84,7 +86,19 @@ def find(data: ReadOptions) -> Found | None:
     return _found(name, column, data, splits)
 
 
+def _has_pairs_among_its_training_files(data: ReadOptions) -> bool:
+    try:
+        return not pair_files.lone_column(sources.find(data, has_begun=True)["train"], data)
+    except UserError:  # No one file is the training set.
+        return False
+
+
 def _found(name: str, column: str, data: ReadOptions, splits: dict[str, TableSource]) -> Found:
+    for key in ("columns", "header_row", "sheet"):
+        if getattr(data, key):
+            raise UserError(
+                f"data.{key} is not for a corpus. Save the documents in a file whose first row is its header."
+            )
     return Found(name, Reading(data.layout, data.encoding, column), splits)
 
 

@@ -119,7 +119,7 @@ def form_of(source: TableSource, data: ReadOptions) -> Form:
 def lone_column(source: TableSource, data: ReadOptions) -> str:
     """Returns the column of a file that holds only documents, or "" if it holds pairs. It may have their ids too."""
     if not (source.format or source.tfds_split or data.columns):
-        return data.text
+        return data.text if _is_plain_text(source, data) else ""
     first, usual = _first_row(source, data), with_usual_names(data)
     has_only_text = first.has("text") and not first.has(f"{_SECOND},{_TRANSLATION}")
     if has_only_text and data.text == ReadOptions.text and not data.text_pair and not first.has(QUERY):
@@ -127,6 +127,19 @@ def lone_column(source: TableSource, data: ReadOptions) -> str:
     elif form_of(source, data) != "lone":
         return ""
     return first.header.written[first.header.places[first.header.find(usual.text)[0]]]
+
+
+def _is_plain_text(source: TableSource, data: ReadOptions) -> bool:
+    """A file whose name gives no format is a table of pairs if its first row says so."""
+    try:
+        form = form_of(source, data)
+    except UserError:
+        if data.text != ReadOptions.text or data.text_pair not in ("", tables.NO_PAIR):
+            raise
+        return True
+    if form == "lone" and len(_first_row(source, data).header.keys) > 1:
+        raise UserError(f"{source} is a table. To learn from its documents, give it a name that ends in .csv or .tsv.")
+    return form in ("lone", "lines")
 
 
 def positives_by_query(pairs: Sequence[Pair]) -> dict[str, set[str]]:
