@@ -19,7 +19,7 @@ from bertjax.system import files, hosts
 from bertjax.tasks import splits
 from bertjax.tasks.search import corpus, teachers
 from bertjax.tasks.search.adapting import CorpusEmbedder, TrainingText
-from bertjax.tasks.search.corpus import Corpus
+from bertjax.tasks.search.corpus import StoredCorpus
 from bertjax.tasks.search.embedding import DROPOUT, Embedder, EmbeddingSettings
 from bertjax.tasks.search.pair_files import Pair
 from bertjax.tasks.search.teachers import Teacher
@@ -35,7 +35,7 @@ class SearchInputs(NamedTuple):
     fingerprints: dict[str, str | None]
 
 
-def find_corpus(spec: TaskSpec) -> corpus.Found | None:
+def find_corpus(spec: TaskSpec) -> corpus.CorpusFiles | None:
     """Returns the corpus that a run is to make its queries from, if it has one."""
     is_wanted = isinstance(spec.settings, EmbeddingSettings) and spec.settings.queries != DROPOUT
     return corpus.find(spec.data) if is_wanted and type(spec.task) is Embedder else None
@@ -51,14 +51,16 @@ def from_pairs(spec: TaskSpec, data: Splits) -> SearchInputs:
     return SearchInputs(Embedder(teacher=teacher), data, fingerprints)
 
 
-def from_corpus(spec: TaskSpec, found: corpus.Found, start: Bundle, room: int, place: Workdir) -> SearchInputs:
+def from_corpus(spec: TaskSpec, found: corpus.CorpusFiles, start: Bundle, room: int, place: Workdir) -> SearchInputs:
     """Tokenises the corpus, and makes up a dev set unless there is a real one."""
     teacher, fingerprints = _teacher(spec)
     if teacher is None and spec.task.is_trained_for(start) and _keeps_pooling(spec, start):
         teacher = teachers.Anchor(Model(start))
     tokenizer = start.tokenizer
     folder = files.path(spec.data.store) if spec.data.store else place.path / "store"
-    text = TrainingText(Corpus.open(found, folder, tokenizer, room), tokenizer, holds_out="dev" not in found.splits)
+    text = TrainingText(
+        StoredCorpus.open(found, folder, tokenizer, room), tokenizer, holds_out="dev" not in found.splits
+    )
     log.info(
         "%s is a corpus of %s%s passages, from which queries are made up at each step.",
         *(found.name, "" if text.corpus.is_one_pool else "about ", f"{text.corpus.size:,}"),

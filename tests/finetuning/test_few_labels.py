@@ -239,7 +239,7 @@ def test_a_second_stage_keeps_the_mean_layer_and_a_tagger_does_without_it(finish
         ("classify", {"teacher": "TEACHER", "data.unlabelled": "dev.jsonl"}, "no text that the labelled files lack"),
         ("conll", {"teacher": "TEACHER"}, "has no tagging head"),
         ("conll", {"folds": 3}, "folds is for classifying"),
-        ("swag", {"teacher": "TEACHER"}, "is for classifiers and taggers"),
+        ("swag", {"teacher": "TEACHER"}, "is for classifiers, taggers and embedders"),
         ("swag", {"calibrate": True}, "calibrate=True is for"),
     ],
 )

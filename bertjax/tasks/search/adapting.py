@@ -14,7 +14,7 @@ from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle
 from bertjax.tasks.batches import Batches, BatchPlan, ComparedBatches, Comparison, Item
 from bertjax.tasks.search import made_up, teachers
-from bertjax.tasks.search.corpus import Corpus, Passage
+from bertjax.tasks.search.corpus import StoredCorpus, StoredPassage
 from bertjax.tasks.search.embedding import Embedder
 from bertjax.tasks.search.matches import Layouts, in_batch, matches, with_answers
 from bertjax.tasks.search.pair_files import Pair
@@ -50,7 +50,7 @@ _FOR_AN_ENCODER = _Recipe("an encoder that has never searched", steps=1000, most
 class TrainingText:
     """A corpus, and the passages of it that are held out."""
 
-    corpus: Corpus
+    corpus: StoredCorpus
     tokenizer: Tokenizer
     holds_out: bool
 
@@ -63,19 +63,19 @@ class TrainingText:
             )
 
     @functools.cached_property
-    def held_out(self) -> list[Passage]:
+    def held_out(self) -> list[StoredPassage]:
         count = min(max(round(_HELD_OUT * self.corpus.size), 2), _MOST_HELD_OUT, len(self.corpus.sample) // 2)
         return self.corpus.sample[: count if self.holds_out else 0]
 
     @property
-    def sample(self) -> list[Passage]:
+    def sample(self) -> list[StoredPassage]:
         return self.corpus.sample[len(self.held_out) :]
 
     @property
     def size(self) -> int:
         return self.corpus.size - len(self.held_out)
 
-    def pool(self, number: int, seed: int) -> list[Passage]:
+    def pool(self, number: int, seed: int) -> list[StoredPassage]:
         held_out = {passage.key for passage in self.held_out}
         return [passage for passage in self.corpus.pool(number, seed) if passage.key not in held_out]
 
@@ -86,7 +86,7 @@ class TrainingText:
         """
         rng = np.random.default_rng(0)
 
-        def made_from(passages: Sequence[Passage], split: str, removal: float) -> list[Pair]:
+        def made_from(passages: Sequence[StoredPassage], split: str, removal: float) -> list[Pair]:
             made = (made_up.pairs(passage, made_up.SENTENCES, 1, removal, self.tokenizer, rng) for passage in passages)
             return [pair._replace(where=f"made-up {split} query {number}") for number, (pair,) in enumerate(made, 1)]
 
@@ -222,7 +222,7 @@ class StreamedBatches(ComparedBatches):
         ]
         return pairs, pairs
 
-    def _ordered_pool(self, number: int) -> list[Passage]:
+    def _ordered_pool(self, number: int) -> list[StoredPassage]:
         seed = self._plan.seed
         return made_up.in_groups(
             self._task.text.pool(number, seed), self._group, np.random.default_rng([seed, number, 2])

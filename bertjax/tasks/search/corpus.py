@@ -32,7 +32,7 @@ _SAMPLED_CHARACTERS = 200_000
 _LEAST_TOKENS = 2  # Of a passage, to make a query and something to find.
 
 
-class Found(NamedTuple):
+class CorpusFiles(NamedTuple):
     name: str  # As `train` takes it in `data.corpus`.
     reading: Reading
     splits: dict[str, TableSource]  # The dev set, and any others to score.
@@ -44,7 +44,7 @@ class Found(NamedTuple):
         )
 
 
-class Passage(NamedTuple):
+class StoredPassage(NamedTuple):
     ids: np.ndarray
     starts: tuple[int, ...]  # Of its sentences.
     opens_document: bool
@@ -54,7 +54,7 @@ class Passage(NamedTuple):
         return xxhash.xxh3_64_intdigest(self.ids.tobytes())
 
 
-def find(data: ReadOptions) -> Found | None:
+def find(data: ReadOptions) -> CorpusFiles | None:
     """Returns the corpus that the `data.*` keys name, or None if they name pairs."""
     path = files.path(data.path)
     if data.path.startswith("tfds:"):
@@ -93,23 +93,23 @@ def _has_pairs_among_its_training_files(data: ReadOptions) -> bool:
         return False
 
 
-def _found(name: str, column: str, data: ReadOptions, splits: dict[str, TableSource]) -> Found:
+def _found(name: str, column: str, data: ReadOptions, splits: dict[str, TableSource]) -> CorpusFiles:
     for key in ("columns", "header_row", "sheet"):
         if getattr(data, key):
             raise UserError(
                 f"data.{key} is not for a corpus. Save the documents in a file whose first row is its header."
             )
-    return Found(name, Reading(data.layout, data.encoding, column), splits)
+    return CorpusFiles(name, Reading(data.layout, data.encoding, column), splits)
 
 
 @dataclasses.dataclass(frozen=True)
-class Corpus:
+class StoredCorpus:
     tokens: Sequence[SourceTokens]
     fingerprint: str
     room: int  # The most tokens in a passage.
 
     @classmethod
-    def open(cls, found: Found, folder: files.Path, tokenizer: Tokenizer, room: int) -> "Corpus":
+    def open(cls, found: CorpusFiles, folder: files.Path, tokenizer: Tokenizer, room: int) -> "StoredCorpus":
         """Tokenises whatever the store in `folder` lacks. All hosts call it."""
         listed = corpus_sources.open_sources(found.name, found.reading)
         if listed[0].holds_records():
@@ -126,7 +126,7 @@ class Corpus:
         return self._chunk_starts[-1] <= POOL_CHUNKS
 
     @functools.cached_property
-    def sample(self) -> list[Passage]:
+    def sample(self) -> list[StoredPassage]:
         """The distinct passages of one pool, in a random order that no seed changes."""
         distinct = list({passage.key: passage for passage in self._read_pool(0, seed=0)}.values())
         return [distinct[index] for index in np.random.default_rng(0).permutation(len(distinct))]
@@ -136,7 +136,7 @@ class Corpus:
         """Returns about how many passages there are."""
         return round(len(self.sample) * max(self._chunk_starts[-1] / POOL_CHUNKS, 1))
 
-    def pool(self, number: int, seed: int) -> list[Passage]:
+    def pool(self, number: int, seed: int) -> list[StoredPassage]:
         return self.sample if self.is_one_pool else self._read_pool(number, seed)
 
     @functools.cached_property
@@ -144,7 +144,7 @@ class Corpus:
         """The number of each source's first chunk, and then the number of chunks."""
         return [0, *itertools.accumulate(math.ceil(len(source) / CHUNK_TOKENS) for source in self.tokens)]
 
-    def _read_pool(self, number: int, seed: int) -> list[Passage]:
+    def _read_pool(self, number: int, seed: int) -> list[StoredPassage]:
         """Successive pools go through one shuffle of all the chunks after another."""
         count = self._chunk_starts[-1]
         size = min(POOL_CHUNKS, count)
@@ -152,7 +152,7 @@ class Corpus:
         chunks = (shuffle(place // count)[place % count] for place in range(number * size, (number + 1) * size))
         return [passage for chunk in chunks for passage in self._passages(int(chunk))]
 
-    def _passages(self, chunk: int) -> Iterator[Passage]:
+    def _passages(self, chunk: int) -> Iterator[StoredPassage]:
         index = int(np.searchsorted(self._chunk_starts, chunk, "right")) - 1
         source, start = self.tokens[index], (chunk - self._chunk_starts[index]) * CHUNK_TOKENS
         stored = source.read(start, start + CHUNK_TOKENS + 2 * shards.MAX_SENTENCE_TOKENS)
@@ -160,16 +160,16 @@ class Corpus:
         return (passage for passage in cut(own, self.room) if len(passage.ids) >= _LEAST_TOKENS)
 
 
-def cut(stored: np.ndarray, room: int) -> Iterator[Passage]:
+def cut(stored: np.ndarray, room: int) -> Iterator[StoredPassage]:
     """Cuts stored tokens, which begin at a marker, into passages: whole sentences of one document, where they fit."""
     markers = shards.markers(stored.dtype)
     places = np.flatnonzero(stored >= markers.sentence).tolist()
     sentences: list[np.ndarray] = []
     length, opens_document = 0, False
 
-    def passage() -> Passage:
+    def passage() -> StoredPassage:
         starts = (0, *itertools.accumulate(map(len, sentences[:-1])))
-        return Passage(np.concatenate(sentences), starts, opens_document)
+        return StoredPassage(np.concatenate(sentences), starts, opens_document)
 
     for place, end in itertools.pairwise([*places, len(stored)]):
         is_first = stored[place] == markers.document

@@ -185,7 +185,7 @@ class Embedder(SearchTask):
         vectors = self.kept.project(logits)[..., : self.kept.truncate_dim]
         widths = sorted({vectors.shape[-1], *settings.widths}, reverse=True)
         if isinstance(self.teacher, teachers.VectorTeacher):
-            return losses.copied_vectors(vectors, batch, widths, settings.scale, self.teacher.weights)
+            return losses.copied_vectors(vectors, batch, widths, settings.scale, *self.teacher.weights)
         loss = losses.in_batch_negatives if "targets" in batch else losses.cosent
         return loss(vectors, batch, widths, settings.scale)
 

@@ -6,7 +6,6 @@ text by its slot, counted through all the rows, and are filled up with -1.
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,6 @@ import jax.numpy as jnp
 from bertjax.model import axes
 from bertjax.model.layers import Batch
 from bertjax.training.loss import Sum, Sums, cross_entropy
-
-if TYPE_CHECKING:
-    from bertjax.tasks.search.teachers import Weights
 
 # The most scores of queries against documents that a device holds at a time. All of them would be the square of the
 # batch's size.
@@ -58,19 +54,30 @@ def in_batch_negatives(vectors: jax.Array, batch: Batch, widths: Sequence[int], 
     return jax.tree.map(jnp.sum, jax.lax.map(sums_of, blocks))
 
 
-def copied_vectors(vectors: jax.Array, batch: Batch, widths: Sequence[int], scale: float, weights: "Weights") -> Sums:
-    """Returns 1 less the cosine between each text's vector and a teacher's, plus the in-batch loss, by `weights`."""
+def copied_vectors(
+    vectors: jax.Array,
+    batch: Batch,
+    widths: Sequence[int],
+    scale: float,
+    queries: float,
+    documents: float,
+    contrast: float,
+) -> Sums:
+    """Returns 1 less the cosine with a teacher's vector, for queries and for documents, plus the in-batch loss.
+
+    The last three arguments weigh those.
+    """
     total = jnp.zeros(())
     for texts, wanted, weight in (
-        ("queries", "query_vectors", weights.queries),
-        ("documents", "document_vectors", weights.documents),
+        ("queries", "query_vectors", queries),
+        ("documents", "document_vectors", documents),
     ):
         own, is_text = _pick(vectors, batch[texts]), batch[texts] >= 0
         for width in widths:
             cosines = (_unit_length(own[:, :width]) * _unit_length(batch[wanted][:, :width])).sum(-1)
             total += weight * jnp.where(is_text, 1 - cosines, 0).sum() / is_text.sum()
-    if weights.contrast:
-        total += weights.contrast * in_batch_negatives(vectors, batch, widths, scale)["loss"].mean()
+    if contrast:
+        total += contrast * in_batch_negatives(vectors, batch, widths, scale)["loss"].mean()
     return {"loss": Sum(total, jnp.ones(()))}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy
 
-from bertjax.tasks.search.corpus import Passage
+from bertjax.tasks.search.corpus import StoredPassage
 from bertjax.tasks.search.pair_files import Pair
 from bertjax.text.tokenizer import Tokenizer
 
@@ -17,7 +17,7 @@ _COMPARED_AT_ONCE = 2048
 
 
 def pairs(
-    passage: Passage, kind: str, count: int, removal: float, tokenizer: Tokenizer, rng: np.random.Generator
+    passage: StoredPassage, kind: str, count: int, removal: float, tokenizer: Tokenizer, rng: np.random.Generator
 ) -> list[Pair]:
     """Returns `count` queries with their one positive. Each is taken out of it with the chance `removal`.
 
@@ -46,7 +46,7 @@ def text_of(ids: np.ndarray, tokenizer: Tokenizer) -> str:
     return tokenizer.decode(ids[ids != tokenizer.unk_id].tolist()).strip()
 
 
-def in_groups(passages: Sequence[Passage], size: int, rng: np.random.Generator) -> list[Passage]:
+def in_groups(passages: Sequence[StoredPassage], size: int, rng: np.random.Generator) -> list[StoredPassage]:
     """Returns the passages in a random order, in which each run of `size` shares rare pieces."""
     shuffled = [passages[index] for index in rng.permutation(len(passages))]
     if size == 1:
@@ -74,7 +74,7 @@ def _crop(starts_word: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.flatnonzero(is_chosen[words])[: 2 * LONGEST]
 
 
-def _neighbours(passages: Sequence[Passage], size: int) -> Iterator[list[int]]:
+def _neighbours(passages: Sequence[StoredPassage], size: int) -> Iterator[list[int]]:
     """Yields each passage that is still free, with the free ones that are nearest to it by TF-IDF."""
     pieces = [np.unique(passage.ids).astype(np.int64) for passage in passages]
     columns, ends = np.concatenate(pieces), np.cumsum([0, *map(len, pieces)])

@@ -18,7 +18,7 @@ from bertjax.system import files
 from bertjax.tasks.batches import BatchPlan
 from bertjax.tasks.search import corpus, made_up
 from bertjax.tasks.search.adapting import CorpusEmbedder, TrainingText
-from bertjax.tasks.search.corpus import Corpus, Passage
+from bertjax.tasks.search.corpus import StoredCorpus, StoredPassage
 from bertjax.tasks.search.embedding import EmbeddingSettings
 from bertjax.tasks.task import Setup
 
@@ -29,12 +29,12 @@ SENTENCE, DOCUMENT = shards.markers(np.dtype(np.uint16))
 def passage(*sentences, opens_document=True):
     ids = [TOKENIZER.encode(sentence).ids for sentence in sentences]
     starts = np.cumsum([0, *map(len, ids[:-1])])
-    return Passage(np.concatenate(ids), tuple(starts), opens_document)
+    return StoredPassage(np.concatenate(ids), tuple(starts), opens_document)
 
 
 def opened(folder, count, room=14):
     found = corpus.find(ReadOptions(str(search.write(folder / "corpus", documents=search.documents(count)))))
-    return Corpus.open(found, files.path(folder / "store"), TOKENIZER, room)
+    return StoredCorpus.open(found, files.path(folder / "store"), TOKENIZER, room)
 
 
 @hypothesis.given(
