@@ -253,7 +253,10 @@ def test_every_family_gives_an_embedder_that_sentence_transformers_loads(family,
     from support import families
 
     families.build(family, "ForMaskedLM", tmp_path / "start")
-    assert search.train(tmp_path / "run", "embed", tmp_path / "start", given[1], steps=2, accumulation=2) == 0
+    # Any model gets this dev set right, so two steps cannot be worse than none.
+    sure = [{"query": DOCUMENTS[0], "positive": DOCUMENTS[0], "negative": DOCUMENTS[1]}]
+    data = search.write(tmp_path / "data", train=search.pairs(96, seed=0), dev=sure)
+    assert search.train(tmp_path / "run", "embed", tmp_path / "start", data, steps=2, accumulation=2) == 0
     vectors = bertjax.load(tmp_path / "run").embed(DOCUMENTS)
     assert np.abs(vectors - bertjax.load(tmp_path / "start").embed(DOCUMENTS, normalize=True)).max() > 1e-3
     peer = SentenceTransformer(str(tmp_path / "run/model"), device="cpu")
