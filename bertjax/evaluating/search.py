@@ -131,7 +131,7 @@ def _read(request: EvaluationRequest) -> Collection | list[Text]:
         run = _search_run(request.model_name)
         if run and "corpus" in run.config["fingerprints"] and run.splits().is_made_up:
             raise UserError("This model learned from documents alone. Give real queries to score it on, with --data.")
-        found, left_out = labelled.own_dev_set(_search_run(request.model_name), request)
+        found, left_out = labelled.own_dev_set(run, request)
     else:
         data = _data(request)
         source = sources.single(data)

@@ -64,19 +64,17 @@ def search_verdict(
     def compared(found: BySplit) -> outcomes.Outcomes:
         return task.compare(cases, data.scored("dev", found["dev"]), data.labels)
 
-    score, leads, clauses = compared(own).scores()[metric], {}, []
+    trained = compared(own)
+    score, leads, scores, clauses = trained.scores()[metric], {}, {}, []
     for name, title in ((INITIAL_MODEL, "the starting model"), (BM25_NAME, "BM25")):
         if name in others:
             other = compared(others[name])
-            lead = leads[name] = outcomes.bootstrap_intervals(outcomes.Compared(compared(own), other))[
-                f"{metric}_change"
-            ]
-            clauses.append(
-                f"{_standing(lead)} {title}'s {other.scores()[metric]:.3f} ({lead.low:+.3f} to {lead.high:+.3f})"
-            )
+            scores[name] = other.scores()[metric]
+            lead = leads[name] = outcomes.bootstrap_intervals(outcomes.Compared(trained, other))[f"{metric}_change"]
+            clauses.append(f"{_standing(lead)} {title}'s {scores[name]:.3f} ({lead.low:+.3f} to {lead.high:+.3f})")
 
     sentences = [f"On dev, {metric} is {score:.3f}{': ' if clauses else ''}{', and '.join(clauses)}."]
-    is_worse = INITIAL_MODEL in others and score < compared(others[INITIAL_MODEL]).scores()[metric] - ROUNDING
+    is_worse = INITIAL_MODEL in others and score < scores[INITIAL_MODEL] - ROUNDING
     if is_worse:
         sentences.append("This model is worse than the starting one, so use that as it is.")
     elif kept_start:

@@ -37,7 +37,7 @@ def has_training_set(data: ReadOptions) -> bool:
     folder = files.path(data.path)
     if not data.path or data.train or (folder.exists() and not _holds_splits(folder)):
         return True
-    word = re.compile(f"(?<![a-z])({_SPLIT_NAMES['train'].pattern})(?![a-z])")
+    word = _as_word(_SPLIT_NAMES["train"])
     entries = [entry for entry in folder.iterdir() if not _holds_splits(entry)] if folder.exists() else []
     found = [entry for entry in entries if word.search(entry.name.lower()) and not entry.name.startswith(".")]
     if len(found) > 1:  # A corpus comes in many such files.
@@ -68,6 +68,10 @@ def single(data: ReadOptions, split: str = "dev") -> TableSource:
     if split not in found:
         raise UserError(f"{data.path} has nothing with {split!r} in its name. Give the file itself.")
     return found[split]
+
+
+def _as_word(pattern: re.Pattern[str]) -> re.Pattern[str]:
+    return re.compile(f"(?<![a-z])({pattern.pattern})(?![a-z])")
 
 
 def _holds_splits(path: files.Path) -> bool:
@@ -143,7 +147,7 @@ def _choose(data: ReadOptions, available: Sequence[str]) -> dict[str, str]:
     for split, pattern in _SPLIT_NAMES.items():
         candidates = [named[split]]
         if not named[split]:
-            word = re.compile(f"(?<![a-z])({pattern.pattern})(?![a-z])")
+            word = _as_word(pattern)
             candidates = sorted(name for name in available if word.search(name.lower()) and name not in named.values())
             candidates = [name for name in candidates if data.prefer in name] or candidates
             candidates = [name for name in candidates if pattern.fullmatch(name.lower().split(".")[0])] or candidates

@@ -25,7 +25,7 @@ from bertjax.system import files
 from bertjax.tasks.search import beir, pair_files
 from bertjax.text.tokenizer import Tokenizer
 
-PASSAGE_TOKENS = 128  # At most. Longer passages cost more for each query, and teach no more.
+PASSAGE_TOKENS = 128  # At most. Longer passages cost more for each query.
 CHUNK_TOKENS = 1 << 14
 POOL_CHUNKS = 128
 _SAMPLED_CHARACTERS = 200_000

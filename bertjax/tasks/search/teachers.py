@@ -16,7 +16,7 @@ from bertjax.tasks.predicting import Runnable
 from bertjax.tasks.search import ranking
 from bertjax.tasks.search.pair_files import Pair, Translation
 from bertjax.tasks.search.reranking import can_rerank, saved_reranker
-from bertjax.tasks.search.searchers import Searcher
+from bertjax.tasks.search.shelves import Embed
 from bertjax.tasks.search.vectors import saved_searcher
 
 if TYPE_CHECKING:
@@ -27,9 +27,6 @@ CANDIDATES = 4  # What a reranker scores for a query: its positive, and three ne
 TEXTS_FOR_PROJECTION = 2048
 _TEXTS_AT_ONCE = 1024
 _TEMPERATURE = 2.0  # A trained reranker is so sure that its plain probabilities would say little more than the labels.
-
-
-Embed = Callable[[Sequence[str]], np.ndarray]
 
 
 class Weights(NamedTuple):
@@ -46,8 +43,6 @@ class Student(NamedTuple):
 
 
 class Teacher(abc.ABC):
-    searcher: Searcher
-
     def begin(self, pairs: Sequence[Pair], student: Student, place: "Workdir") -> None:  # noqa: B027
         """Gets ready to teach. All hosts call it."""
 
@@ -68,7 +63,7 @@ def of(model: Runnable, name: str) -> Teacher:
 
 class ScoreTeacher(Teacher):
     def __init__(self, model: Runnable):
-        self.searcher = self._reranker = saved_reranker(model, ranking.DEPTH, raw=True)
+        self._reranker = saved_reranker(model, ranking.DEPTH, raw=True)
 
     def answers(self, pairs: Sequence[Pair]) -> list[np.ndarray]:
         """Returns the probability [documents] that each of a pair's documents, its positive first, is the best."""
@@ -82,14 +77,14 @@ class VectorTeacher(Teacher):
     """At its own width its vectors are learned as they are. At another they are projected on their main directions."""
 
     def __init__(self, model: Runnable):
-        self.searcher = self._embedder = saved_searcher(model)
+        self.searcher = saved_searcher(model)
         self.weights = Weights(queries=0.5, documents=0.5, contrast=0.1)
         self._projection = np.zeros((0, 0), np.float32)
         self._remembered: dict[str, np.ndarray] = {}
 
     def remember(self, documents: Iterable[str]) -> None:
         """Embeds documents that will come up again and again."""
-        self._remembered |= self._embedded(self._embedder.embed_documents, documents)
+        self._remembered |= self._embedded(self.searcher.embed_documents, documents)
 
     def begin(self, pairs: Sequence[Pair], student: Student, place: "Workdir") -> None:
         """A run that has begun keeps its projection, since another machine might find another."""
@@ -113,9 +108,9 @@ class VectorTeacher(Teacher):
         def asked(pair: Pair) -> str:
             return pair.label if isinstance(pair, Translation) else pair.query
 
-        queries = self._embedded(self._embedder.embed_queries, map(asked, pairs) if self.weights.queries else ())
+        queries = self._embedded(self.searcher.embed_queries, map(asked, pairs) if self.weights.queries else ())
         texts = [text for pair in pairs for text in (pair.label, *pair.negatives) if text not in self._remembered]
-        fresh = self._embedded(self._embedder.embed_documents, texts)
+        fresh = self._embedded(self.searcher.embed_documents, texts)
 
         def of_document(text: str) -> np.ndarray:
             return fresh[text] if text in fresh else self._remembered[text]
