@@ -18,6 +18,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 import onnxruntime
+import ratios
 import tokenizers
 import torch
 import transformers
@@ -35,6 +36,7 @@ THREADS = len(os.sched_getaffinity(0))
 RATIOS = (
     ("bertjax, float32", "onnxruntime, float32"),
     ("bertjax, float32", "transformers, float32"),
+    ("bertjax, bfloat16", "onnxruntime, float32"),
     ("bertjax, bfloat16", "onnxruntime, int8"),
 )
 
@@ -127,8 +129,7 @@ def main() -> None:
             f"within {difference:.1e} of transformers"
         )
     for ours, theirs in RATIOS:
-        ratios = np.divide(seconds[theirs][1:], seconds[ours][1:])
-        print(f"{ours}, against {theirs}: {np.median(ratios):.2f}x, from {ratios.min():.2f} to {ratios.max():.2f}")
+        print(f"{ours}, against {theirs}: {ratios.describe(np.divide(seconds[theirs][1:], seconds[ours][1:]))}")
 
 
 if __name__ == "__main__":

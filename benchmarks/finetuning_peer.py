@@ -21,7 +21,7 @@ from bertjax.config import load
 from bertjax.data.tables.source import ReadOptions
 from bertjax.system import cli, process
 from bertjax.tasks import metrics, outcomes, splits
-from bertjax.tasks.task import TaskSettings, from_fields
+from bertjax.tasks.task import from_fields
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EVAL_BATCH = 64
@@ -193,7 +193,8 @@ def main() -> None:
     config, workdir = load(flags.config, overrides), pathlib.Path(cli.workdir(flags))
     process.keep_freed_memory()  # As `finetune` does.
     torch.manual_seed(config.seed)
-    reader = tasks.find(config.task.kind).variant(from_fields(TaskSettings, config.task))
+    kind = tasks.find(config.task.kind)
+    reader = kind.variant(from_fields(kind.settings_class, config.task))
     data = splits.read(reader, from_fields(ReadOptions, config.data))
     tokenizer = transformers.BertTokenizerFast.from_pretrained(config.init)
     task_class = {"classification": Classification, "tagging": Tagging, "span": Span}[config.task.kind]

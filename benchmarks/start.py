@@ -14,6 +14,7 @@ import tempfile
 import time
 
 import numpy as np
+import ratios
 
 import bertjax
 
@@ -53,8 +54,7 @@ def main() -> None:
 
     for name, (first, *later) in seconds.items():
         print(f"{name:13}{np.median(later):5.1f} s; the first call took {first:.1f} s")
-    ratios = np.divide(seconds["transformers"][1:], seconds["bertjax"][1:])
-    print(f"bertjax is {np.median(ratios):.2f}x as quick, from {ratios.min():.2f} to {ratios.max():.2f}")
+    print("Against transformers:", ratios.describe(np.divide(seconds["transformers"][1:], seconds["bertjax"][1:])))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
+import ratios
 
 from bertjax.data.sampling import examples, masking, packing
 from bertjax.model.config import PRECISIONS, Execution, ModelConfig
@@ -136,7 +137,9 @@ class Entry(NamedTuple):
 def compare(flags: argparse.Namespace, config: ModelConfig, workers: dict[Any, Worker], pools: dict[str, Any]) -> None:
     """`workers` are by name and precision."""
     entries = [Entry("bertjax", precision, "packed") for precision in flags.precisions]
-    entries += [Entry(name, precision, "unpacked") for name, precision in workers]
+    entries += [
+        Entry(name, precision, "unpacked") for name, precision in workers if name != "bertjax" or flags.unpacked
+    ]
 
     def turn(entry: Entry, number: int, steps: int, warm_up: int) -> float:
         chosen = (number * flags.rows + np.arange(flags.rows)) % POOL
@@ -172,9 +175,12 @@ def compare(flags: argparse.Namespace, config: ModelConfig, workers: dict[Any, W
         memory = worker.resident if on_cpu else worker.ask("peak_memory")
         print(
             f"{', '.join(entry):30}{1e3 * np.median(seconds[entry]):10.1f}{tokens:10,.0f}"
-            f"{flops / (peak or ceiling):8.1%}{flops / ceiling:11.1%}{memory / 2**30:10.1f}"
+            f"{f'{flops / peak:.1%}' if peak else '':>8}{flops / ceiling:11.1%}{memory / 2**30:10.1f}"
         )
     print_ratios({entry: tokens for entry, (tokens, _) in speeds.items()})
+    if len(flags.precisions) > 1:
+        print("In float32 alone:")
+        print_ratios({entry: tokens for entry, (tokens, _) in speeds.items() if entry.precision == "float32"})
     if flags.profile:
         print(ours.ask("profile"))
 
@@ -191,11 +197,8 @@ def print_ratios(tokens_a_second: dict[Entry, np.ndarray]) -> None:
         for pool in ("packed", "unpacked"):
             ours = fastest(("bertjax",), pool)
             if peer and ours:
-                ratios = tokens_a_second[ours] / tokens_a_second[peer]
-                print(
-                    f"{pool}, {ours.precision}, against {label} ({peer.name}, {peer.precision}): "
-                    f"{np.median(ratios):.2f}x, from {ratios.min():.2f} to {ratios.max():.2f}"
-                )
+                ratio = ratios.describe(tokens_a_second[ours] / tokens_a_second[peer])
+                print(f"{pool}, {ours.precision}, against {label} ({peer.name}, {peer.precision}): {ratio}")
 
 
 def main() -> None:
@@ -205,11 +208,15 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--device", choices=("cpu", "cuda", "tpu"), default="cpu")
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, help="default: as precision=auto")
+    parser.add_argument(
+        "--precisions", nargs="+", choices=PRECISIONS, help="default: float32 on a CPU, and otherwise bfloat16"
+    )
     parser.add_argument("--attention", default="auto", help="as the config key")
     parser.add_argument(
         "--peers", nargs="*", choices=PEERS, default=PEERS, help="eager and compiled are the tuned ones"
     )
+    parser.add_argument("--unpacked", action="store_true", help="also time bertjax on the peers' rows")
+    parser.add_argument("--accumulation", type=int, default=0, help="as the config key")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, help="in a turn; 1 on a CPU and otherwise 5")
     parser.add_argument("--profile", action="store_true", help="also show where bertjax's time goes")
@@ -228,7 +235,9 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false" if flags.peers else "true")
     workers = {}
     for precision in flags.precisions:
-        workers["bertjax", precision] = Worker("bertjax", clock, config, precision, first, flags.attention)
+        workers["bertjax", precision] = Worker(
+            "bertjax", clock, config, precision, first, flags.attention, flags.accumulation
+        )
         for name in flags.peers if flags.device != "tpu" else ():
             workers[name, precision] = Worker("torch", clock, config, precision, name, flags.device)
     try:

@@ -16,7 +16,7 @@ from bertjax.model import axes, parameters, products
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives import masked_lm
 from bertjax.system import files, hardware
-from bertjax.training import autotune, sharding, state, step
+from bertjax.training import autotune, sharding, state, step, step_cost
 from bertjax.training.optimizer import Optimizer
 
 # An operation belongs to the first part whose pattern matches its name stack. A fusion has that of its last operation.
@@ -35,14 +35,25 @@ _multiply = jax.jit(products.dense_product)
 
 
 class Contender:
-    def __init__(self, config: ModelConfig, precision: str, rows: dict[str, np.ndarray], attention: str):
+    def __init__(
+        self, config: ModelConfig, precision: str, rows: dict[str, np.ndarray], attention: str, accumulation: int
+    ):
         self.device = jax.local_devices()[0]
         self.mesh = mesh = sharding.make_mesh(dict.fromkeys(axes.MESH_AXES, 1), [self.device])
         execution = Execution.on(self.device.platform, precision)
+        count, length = rows["input_ids"].shape
+        shape = step_cost.BatchShape(count, length, rows["masked_positions"].shape[1])
+        candidates = {parts: shape for parts in range(1, count + 1) if count % parts == 0}
+
+        def micro_batches(execution: Execution) -> int:
+            passes, memory = [step_cost.Pass(config)], hardware.memory(self.device)
+            return accumulation or step_cost.choose_accumulation(passes, candidates, execution, mesh.shape, memory)
+
         with tempfile.TemporaryDirectory() as folder:
-            record = files.path(folder) / "attention.json"
-            attention = autotune.choose_attention(attention, config, execution, mesh, *rows["input_ids"].shape, record)
+            record, tried_rows = files.path(folder) / "attention.json", count // micro_batches(execution)
+            attention = autotune.choose_attention(attention, config, execution, mesh, tried_rows, length, record)
         self.execution = dataclasses.replace(execution, attention=attention)
+        self.accumulation = micro_batches(self.execution)
         next_sentence = "cls_positions" in rows
         shapes = parameters.pretraining_shapes(config, next_sentence)
         self.state = state.initial(parameters.initialize(shapes, config, 0), mesh)
@@ -50,7 +61,7 @@ class Contender:
         self.load(rows)
         with jax.set_mesh(mesh):
             loss = masked_lm.make_loss(config, self.execution, next_sentence)
-            train_step = step.make_step(loss, Optimizer(), mesh, execution.dtype)
+            train_step = step.make_step(loss, Optimizer(), mesh, execution.dtype, self.accumulation)
             self.step = train_step.lower(self.state, self.batch, step.Controls.of(0, 0, 0)).compile()
 
     def load(self, rows: dict[str, np.ndarray]) -> None:
@@ -90,7 +101,8 @@ class Contender:
         versions = ", ".join(
             f"{name} {installed[name]}" for name in ("jax", "torch", "transformers") if name in installed
         )
-        return f"{name}; {versions}; {self.execution.attention} attention", chip and chip.flops
+        step_is = f"{self.execution.attention} attention in {self.accumulation} micro-batch(es)"
+        return f"{name}; {versions}; {step_is}", chip and chip.flops
 
     def profile(self) -> str:
         """The time in one step's operations, by part of the model."""

@@ -15,7 +15,7 @@ from bertjax.errors import UserError
 from bertjax.evaluating import corpus
 from bertjax.evaluating.request import EvaluationRequest
 from bertjax.probing.probe import LENGTH
-from bertjax.system import cli
+from bertjax.system import cache, cli, process
 from bertjax.tasks import outcomes
 
 _OPTIONS = (
@@ -50,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = {name: value for name, value in vars(flags).items() if value is not None}
     if flags.resamples < 0:
         raise UserError(f"--resamples={flags.resamples} must be 0 or more.")
+    cache.keep_compiled_programs()
+    process.keep_freed_memory()
     request = EvaluationRequest(
         model_name=flags.model,
         path=flags.data,

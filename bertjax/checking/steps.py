@@ -3,15 +3,18 @@
 import math
 import tempfile
 import time
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 
 from bertjax.checking import results
 from bertjax.checking.results import FAIL, PASS, WARN, CheckContext, CheckResult, ConfiguredRun
 from bertjax.data.sampling.tfrecords import Records
+from bertjax.model.config import Execution
 from bertjax.planning import ASSUMED_MFU, compiling
-from bertjax.pretraining import recipe, suitability
+from bertjax.pretraining import alternatives, recipe, suitability
+from bertjax.pretraining.alternatives import Alternative
 from bertjax.pretraining.inputs import open_inputs, suited_to_corpus
 from bertjax.pretraining.placement import Placement
 from bertjax.pretraining.recipe import Phase
@@ -66,18 +69,38 @@ def check_step(context: CheckContext) -> CheckResult:
             advice = "Use faster devices, or a smaller --config.batch_size."
             found = CheckResult(WARN, f"not tried, since a step would take over {least_seconds:,.0f} seconds. {advice}")
         else:
-            measured = _measure(own, phase)
+            with tempfile.TemporaryDirectory() as folder, jax.set_mesh(placement.mesh):
+                record = files.path(folder) / "attention.json"
+                execution = placement.choose_execution(phase, record, tries_alternatives=False)
+            measured = _measure(own, phase, execution)
             context.step_seconds[phase.number] = measured.seconds
-            found = _judge(measured, phase, placement, peak_flops)
+            found = _judge(measured, phase, placement, execution, peak_flops)
+            for alternative in alternatives.for_a_tpu(placement.mesh):
+                compared = _compare(alternative, own, phase, execution, measured.seconds)
+                found = found._replace(detail=f"{found.detail} {compared}")
         by_phase.append(found._replace(detail=f"{title} {found.detail}"))
     return results.together(by_phase)
 
 
-def _measure(own: ConfiguredRun, phase: Phase) -> _Measured:
+def _compare(alternative: Alternative, own: ConfiguredRun, phase: Phase, execution: Execution, seconds: float) -> str:
+    """Times the step with the alternative. It takes `seconds` without."""
+    try:
+        measured = _measure(own, phase, alternative.applied_to(execution), alternatives.compile_or_refuse)
+        other = f"{1e3 * measured.seconds:,.1f} ms"
+    except alternatives.Refused as refusal:
+        other = f"is refused by the compiler ({refusal})"
+    return (
+        f"{alternative.subject.capitalize()}: {alternative.usual} {1e3 * seconds:,.1f} ms, {alternative.other} {other}."
+    )
+
+
+def _measure(
+    own: ConfiguredRun, phase: Phase, execution: Execution, compile: Callable[[Any], Any] = jax.stages.Lowered.compile
+) -> _Measured:
     """Steps on one batch of random tokens, from random weights."""
     mesh, objective, seed = own.placement.mesh, phase.objective, own.inputs.settings.run.seed
-    with tempfile.TemporaryDirectory() as folder, jax.set_mesh(mesh):
-        train_step = own.placement.make_step(phase, attention_record=files.path(folder) / "attention.json")
+    with jax.set_mesh(mesh):
+        train_step = own.placement.step_with(phase, execution)
         current = state.initial(objective.initial_params(None, seed), mesh, constants=objective.constants)
         rows = len(sharding.local_rows(mesh, phase.batch_size))
         batch = sharding.put_local_rows(
@@ -86,7 +109,7 @@ def _measure(own: ConfiguredRun, phase: Phase) -> _Measured:
         no_request = interruptions.requests_on(mesh)[interruptions.HostRequest.NONE]
         # A rate of 0 costs the same, and without a warm-up any other might blow up.
         controls = step.Controls.of(phase.start, 0.0, seed, no_request)
-        compiled = train_step.lower(current, batch, controls).compile()
+        compiled = compile(train_step.lower(current, batch, controls))
 
         def time_steps(count: int) -> tuple[float, dict[str, float]]:
             nonlocal current
@@ -104,21 +127,28 @@ def _measure(own: ConfiguredRun, phase: Phase) -> _Measured:
     return _Measured(compiling.memory(compiled), seconds, math.isfinite(last["loss"] + last["grad_norm"]))
 
 
-def _judge(measured: _Measured, phase: Phase, placement: Placement, peak_flops: float) -> CheckResult:
+def _judge(
+    measured: _Measured, phase: Phase, placement: Placement, execution: Execution, peak_flops: float
+) -> CheckResult:
     if not measured.is_finite:
         advice = "Try --config.precision=float32 or --config.attention=plain, and please report this."
         return CheckResult(FAIL, f"the loss or its gradient is not finite. {advice}")
 
     device = placement.mesh.local_devices[0]
     device_bytes = hardware.memory(device)
-    planned_bytes = phase.step_bytes(placement.execution, placement.mesh.shape, placement.accumulation[phase.number])
+    planned_bytes = phase.step_bytes(execution, placement.mesh.shape, placement.accumulation_with(phase, execution))
     tokens_per_second = phase.batch_size * phase.rows.length / measured.seconds
     mfu = phase.step_flops() / measured.seconds / peak_flops
     detail = (
-        f"{measured.memory / _GIB:.2f} of a device's {device_bytes / _GIB:.1f} GiB, {tokens_per_second:,.0f} tokens/s, "
-        f"MFU {mfu:.1%}. `plan` estimates {planned_bytes / _GIB:.2f} GiB, and "
-        f"{tokens_per_second * ASSUMED_MFU / mfu:,.0f} tokens/s at the MFU of {ASSUMED_MFU:.0%} that it assumes."
+        f"{measured.memory / _GIB:.2f} of a device's {device_bytes / _GIB:.1f} GiB, {tokens_per_second:,.0f} tokens/s"
     )
+    if device.platform == "cpu":  # It has no peak rate that MFU could be a share of.
+        detail += f". `plan` estimates {planned_bytes / _GIB:.2f} GiB."
+    else:
+        detail += (
+            f", MFU {mfu:.1%}. `plan` estimates {planned_bytes / _GIB:.2f} GiB, and "
+            f"{tokens_per_second * ASSUMED_MFU / mfu:,.0f} tokens/s at the MFU of {ASSUMED_MFU:.0%} that it assumes."
+        )
     if measured.memory > _NEARLY_FULL * device_bytes:
         return CheckResult(WARN, f"{detail} Memory is nearly full; raise --config.accumulation.")
     if device.platform != "cpu" and mfu < ASSUMED_MFU / 2:

@@ -23,6 +23,7 @@ from bertjax.inference.runner import Runner
 from bertjax.interop import families, huggingface, loader, model_card, task_classes
 from bertjax.interop.bundle import Bundle, Change, SavedTask
 from bertjax.model import axes, dropout, parameters, readings
+from bertjax.model.config import Execution
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
 from bertjax.model.task_heads import POSITIONS, TaskNetwork
@@ -283,7 +284,10 @@ class _FineTuning:
         total = trial.steps * trial.batch_size if trial.steps else round(trial.epochs * self.task.items_in_epoch(items))
         if not total:
             raise UserError(f"epochs={trial.epochs} is too few to train on even one of {len(items):,} examples.")
-        plan = BatchPlan(total, trial.batch_size, trial.run.seed, self.network.config.hidden_size, trial.pack, layout)
+        encoder = self.network.config
+        plan = BatchPlan(total, trial.batch_size, trial.run.seed, encoder.hidden_size, trial.pack, layout)
+        if jax.default_backend() == "cpu":
+            plan = plan._replace(tokens_per_compilation=step_cost.tokens_per_compilation_on_a_cpu(encoder))
         return self.task.batches(items, plan, self.setup)
 
     @property
@@ -340,42 +344,47 @@ class _FineTuning:
         if self._compiled:
             return self._compiled
         settings, mesh, batches = self.trial.run, self.mesh, self._batches
-        accumulation = settings.accumulation or self._accumulation(batches)
-        multiple = sharding.replicas(mesh.shape) * accumulation
-        most_rows = int(batches.row_counts(multiple).max()) * batches.rows_per_group
-        length = batches.layout.length
+        replicas, length = sharding.replicas(mesh.shape), batches.layout.length
+
+        def most_rows(accumulation: int) -> int:
+            return int(batches.row_counts(replicas * accumulation).max()) * batches.rows_per_group
+
+        execution = settings.execution(jax.default_backend(), self.passes)
+        accumulation = self._accumulation(execution)
+        tried_rows, record = most_rows(accumulation) // accumulation, place.path / "attention.json"
+        attention = autotune.choose_attention(
+            settings.attention, self.network.config, execution, mesh, tried_rows, length, record
+        )
+        execution = dataclasses.replace(execution, attention=attention)
+        accumulation = self._accumulation(execution)  # A kernel stores no scores, so it may need fewer.
+        multiple = replicas * accumulation
         log.info(
             "%d steps of %d, packed into at most %d rows of %d that are %.0f%% full, on %d device(s) of %d host(s), "
             "in %d micro-batch(es).",
-            *(batches.steps, self.trial.batch_size, most_rows, length, 100 * batches.fill(multiple)),
+            *(batches.steps, self.trial.batch_size, most_rows(accumulation), length, 100 * batches.fill(multiple)),
             *(mesh.size, hosts.count(), accumulation),
         )
-        config, execution = self.network.config, self.network.execution
-        attention = autotune.choose_attention(
-            settings.attention,
-            config,
-            execution,
-            mesh,
-            most_rows // accumulation,
-            length,
-            place.path / "attention.json",
-        )
-        network = self.network.clone(execution=dataclasses.replace(execution, attention=attention))
+        network = self.network.clone(execution=execution)
         loss = make_loss(self.task, network, self.setup)
         self._compiled = make_step(loss, settings.optimizer, mesh, execution.dtype, accumulation), multiple
         return self._compiled
 
-    def _accumulation(self, batches: Batches) -> int:
-        """The fewest micro-batches that are expected to fit in memory. Empty rows make any number divide the batch."""
-        replicas = sharding.replicas(self.mesh.shape)
+    def _accumulation(self, execution: Execution) -> int:
+        """Returns the micro-batches in a step. Empty rows make any number divide the batch."""
+        if self.trial.run.accumulation:
+            return self.trial.run.accumulation
+        batches, replicas = self._batches, sharding.replicas(self.mesh.shape)
         most_rows = int(batches.row_counts(replicas).max())
-        limit = step_cost.HEADROOM * min(hosts.each(lambda: hardware.memory(self.mesh.local_devices[0])))
-        for count in range(1, most_rows // replicas):
-            row_count = rows.round_up(most_rows, replicas * count) * batches.rows_per_group
-            shape = step_cost.BatchShape(row_count, batches.layout.length)
-            if step_cost.step_bytes(self.passes, shape, self.network.execution, self.mesh.shape, count) <= limit:
-                return count
-        return most_rows // replicas
+        device_bytes = min(hosts.each(lambda: hardware.memory(self.mesh.local_devices[0])))
+        shapes = {
+            count: step_cost.BatchShape(
+                rows.round_up(most_rows, replicas * count) * batches.rows_per_group, batches.layout.length
+            )
+            for count in range(1, most_rows // replicas + 1)
+        }
+        return step_cost.choose_accumulation(
+            self.passes, shapes, execution, self.mesh.shape, device_bytes, self.task.couples_rows
+        )
 
 
 def _placeholder(leaf: jax.ShapeDtypeStruct) -> np.ndarray:

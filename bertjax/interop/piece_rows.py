@@ -12,7 +12,8 @@ from bertjax.interop import names, tensors
 from bertjax.interop.bundle import Bundle, Change
 from bertjax.text.tokenizer import Tokenizer
 
-Mix: TypeAlias = scipy.sparse.csr_array  # [new pieces, old pieces]. A row adds up to 1, or is empty.
+# [new pieces, old pieces]. A row adds up to 1, or is empty. In quotes, so that `train` need not load scipy.sparse.
+Mix: TypeAlias = "scipy.sparse.csr_array"
 _SENTENCES_AT_ONCE = 20_000
 
 
@@ -47,7 +48,7 @@ def means_of(old_ids: Sequence[Sequence[int]], old_pieces: int) -> Mix:
     rows = [row for row, ids in enumerate(old_ids) for _ in ids]
     columns = [index for ids in old_ids for index in ids]
     weights = [1 / len(ids) for ids in old_ids for _ in ids]
-    return Mix((weights, (rows, columns)), shape=(len(old_ids), old_pieces), dtype=np.float32)
+    return scipy.sparse.csr_array((weights, (rows, columns)), shape=(len(old_ids), old_pieces), dtype=np.float32)
 
 
 def with_tokenizer(bundle: Bundle, tokenizer: Tokenizer, mix: Mix, change: Change) -> Bundle:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from bertjax.model import products
-from bertjax.model.kernels import fused_attention
+from bertjax.model.kernels import cpu_attention, cudnn_attention, fused_attention
 from bertjax.model.pattern import Pattern, attend_in_bands, bands_pay
 from bertjax.model.products import stored_for_backward
 
@@ -21,6 +21,9 @@ from bertjax.model.products import stored_for_backward
 KERNELS = {"tpu": "bertjax.model.kernels.tpu_attention", "gpu": "bertjax.model.kernels.gpu_attention"}
 _TPU_KERNEL_FOR_LONG_ROWS = "bertjax.model.kernels.tpu_tiled_attention"
 DROPOUT_APART = "apart"  # Plain attention, in which dropout is kept out of the products.
+CUDNN = "cudnn"
+IN_TILES = "tiles"  # `cpu_attention` for rows of `TILED_FROM` tokens or more, and otherwise plain attention.
+TILED_FROM = 1024  # Below it the tiles gain nothing, and take longer to compile.
 _QUERY_BLOCK = 1024
 
 
@@ -45,9 +48,10 @@ def attend(
     implementation: str,
     bias: jax.Array | None = None,
 ) -> jax.Array:
-    """What `plain` gives, by a faster route. `implementation` is "plain", `DROPOUT_APART` or one of `KERNELS`.
+    """What `plain` gives, by a faster route.
 
-    A kernel declines what it cannot do with a `NotImplementedError`. The other two can do everything.
+    `implementation` is "plain", `DROPOUT_APART` or `IN_TILES`, which can do everything; or `CUDNN` or one of
+    `KERNELS`, which decline what they cannot do with a `NotImplementedError`.
     """
     output, _ = attend_with_highest(query, key, value, pattern, implementation, bias)
     return output
@@ -62,14 +66,18 @@ def attend_with_highest(
     bias: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`attend`, and each query's highest score: float32 [rows, queries, heads], with no gradient."""
-    if bias is None and bands_pay(pattern):
+    if bias is not None and implementation in (*KERNELS, CUDNN):
+        raise NotImplementedError(f"The {implementation} attention kernel cannot add a bias to the scores.")
+    if bias is None and bands_pay(pattern) and implementation != "gpu":  # That kernel skips as much, with no copies.
         attend_rows = functools.partial(attend_with_highest, implementation=implementation)
         return attend_in_bands(attend_rows, query, key, value, pattern)
+    if implementation == CUDNN:
+        return cudnn_attention.attend(query, key, value, pattern)
     if implementation in KERNELS:
-        if bias is not None:
-            raise NotImplementedError(f"The {implementation} attention kernel cannot add a bias to the scores.")
         kernel = _kernel(implementation, queries=query.shape[1], keys=key.shape[1])
         return fused_attention.attend(kernel, query, key, value, pattern)
+    if implementation == IN_TILES and bias is None and key.shape[1] >= TILED_FROM:
+        return fused_attention.attend(cpu_attention, query, key, value, pattern)
     route = _in_blocks if query.shape[1] > _QUERY_BLOCK else _at_once
     return route(query, key, value, pattern, bias, apart=implementation == DROPOUT_APART)
 
@@ -79,7 +87,8 @@ def rotate(heads: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
     size = heads.shape[-1]
     frequencies = 1 / theta ** (jnp.arange(0, size, 2, dtype=jnp.float32) / size)
     angles = positions[:, :, None, None] * frequencies
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # Without the barrier the compiler computes both again for every head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
     first, second = jnp.split(heads, 2, axis=-1)
     rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
     return rotated.astype(heads.dtype)

@@ -182,6 +182,8 @@ class Execution:
     remat: bool = False  # Compute each layer again in the backward pass, instead of storing its values.
     scan: bool = False  # Compile one layer and loop over it.
     platform: str = "cpu"  # Whose compiler builds the step. The estimate of memory depends on it.
+    overlaps_collectives: bool = False  # Whether a TPU's compiler is told to compute while data moves between chips.
+    one_hot_gradient: bool = False  # Whether the embeddings' gradient is a product with a one-hot matrix, or a scatter.
     # In a step with several networks, such as a generator or a teacher: each that has another attention, with that.
     other_attention: tuple[tuple[ModelConfig, str], ...] = ()
 

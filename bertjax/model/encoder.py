@@ -10,6 +10,7 @@ A row of a batch holds one example, or several packed end to end. A batch has fo
 `keys` [rows] comes from `dropout.row_keys`, and `None` turns dropout off.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -143,9 +144,10 @@ class Embeddings(nn.Module):
 
     def __call__(self, batch: Batch, keys: jax.Array | None) -> jax.Array:
         config = self.config
-        summed = self._with_types(_look_up_words(self.word, batch["input_ids"]), batch["token_type_ids"])
+        take = _take_with_one_hot_gradient if self.execution.one_hot_gradient else _take
+        summed = self._with_types(_look_up_words(self.word, batch["input_ids"], take), batch["token_type_ids"])
         if config.position_rows:
-            summed += _look_up(self.position, _position_rows(batch, config.position_offset))
+            summed += _look_up(self.position, _position_rows(batch, config.position_offset), take)
         embedded = dropout.apply(
             self.norm(summed) if config.embedding_norm else summed, config.hidden_dropout_prob, keys
         )
@@ -194,7 +196,21 @@ def _position_rows(batch: Batch, offset: int) -> jax.Array:
     return jnp.where(is_pad, pad_id, offset + position_ids - (pads_before - pads_before_example))
 
 
-def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+def _take(table: jax.Array, ids: jax.Array, may_be_outside: bool = False) -> jax.Array:
+    """The table's rows at `ids`. If an id `may_be_outside` the table, it gets zeros."""
+    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False) if may_be_outside else table[ids]
+
+
+_take_with_one_hot_gradient = jax.custom_jvp(_take, nondiff_argnums=(2,))
+
+
+@_take_with_one_hot_gradient.defjvp
+def _one_hot_derivative(may_be_outside: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (table, ids), (table_tangent, _) = primals, tangents
+    return _take(table, ids, may_be_outside), jax.nn.one_hot(ids, len(table), dtype=table.dtype) @ table_tangent
+
+
+def _look_up(table: jax.Array, ids: jax.Array, take: Callable[..., jax.Array]) -> jax.Array:
     """The table's rows at `ids` [rows, length].
 
     On a mesh, each device scatters its own tokens into a gradient of the whole table, and those are summed. Left to
@@ -202,21 +218,20 @@ def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
     """
     table = jnp.asarray(table)
     if axes.ways("batch") == 1 or len(ids) % axes.ways("batch"):
-        return axes.constrain(table[ids], "batch")
+        return axes.constrain(take(table, ids), "batch")
     by_row = axes.spec("batch")
-    return jax.shard_map(lambda table, ids: table[ids], in_specs=(axes.spec(), by_row), out_specs=by_row)(table, ids)
+    return jax.shard_map(take, in_specs=(axes.spec(), by_row), out_specs=by_row)(table, ids)
 
 
-def _look_up_words(table: jax.Array, ids: jax.Array) -> jax.Array:
+def _look_up_words(table: jax.Array, ids: jax.Array, take: Callable[..., jax.Array]) -> jax.Array:
     """`_look_up` in a table whose rows may be split over devices. Each device gives the rows that it has, and zeros."""
     if axes.ways("vocab") == 1 or len(table) % axes.ways("vocab") or len(ids) % axes.ways("batch"):
-        return _look_up(table, ids)
+        return _look_up(table, ids, take)
     mesh_axis = axes.RULES["vocab"]
 
     def in_own_rows(own_rows: jax.Array, ids: jax.Array) -> jax.Array:
         own_ids = ids - jax.lax.axis_index(mesh_axis) * len(own_rows)
-        found = own_rows.at[own_ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return jax.lax.psum(found, mesh_axis)
+        return jax.lax.psum(take(own_rows, own_ids, may_be_outside=True), mesh_axis)
 
     by_row = axes.spec("batch")
     return jax.shard_map(in_own_rows, in_specs=(axes.spec("vocab"), by_row), out_specs=by_row)(table, ids)

@@ -20,6 +20,7 @@ In replaced-token detection, two networks read the same embeddings:
 The shared embeddings are stored once, under `encoder/embeddings`. The functions here take arrays of NumPy or of JAX.
 """
 
+import functools
 import logging
 import math
 import zlib
@@ -66,6 +67,11 @@ def shapes(model: nn.Module, *inputs: str) -> Params:
 
 
 def pretraining_shapes(config: ModelConfig, next_sentence: bool = True) -> Params:
+    return unflatten(flatten(_traced_pretraining_shapes(config, next_sentence)))  # A copy, which the caller may change.
+
+
+@functools.lru_cache(16)
+def _traced_pretraining_shapes(config: ModelConfig, next_sentence: bool) -> Params:
     model = PreTraining(config, Execution(scan=True))  # Scanned, it is quicker to trace.
     if next_sentence:
         return shapes(model, "masked_positions", "cls_positions")

@@ -45,9 +45,13 @@ class Pattern(struct.PyTreeNode):
 
     def mask(self, scores: jax.Array) -> jax.Array:
         """`scores` [rows, heads, queries, keys], with `MASKED_SCORE` wherever the query does not see the key."""
+        return jnp.where(self.sees(), scores, MASKED_SCORE)
+
+    def sees(self) -> jax.Array:
+        """Returns bool [rows, 1, queries, keys]."""
         same_example = self.query_examples[:, :, None] == self.key_examples[:, None, :]
-        distance = self.query_places[:, :, None] - jnp.arange(scores.shape[-1])
-        return jnp.where(self.visible(same_example, distance)[:, None], scores, MASKED_SCORE)
+        distance = self.query_places[:, :, None] - jnp.arange(self.key_examples.shape[1])
+        return self.visible(same_example, distance)[:, None]
 
     def drop(self, probabilities: jax.Array) -> jax.Array:
         """Dropout on [rows, heads, queries, keys]."""

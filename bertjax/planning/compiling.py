@@ -6,12 +6,11 @@ import re
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from bertjax.model.config import Execution
+from bertjax.pretraining import phase_steps
 from bertjax.pretraining.recipe import Phase
-from bertjax.training import interruptions, sharding, state, step
 from bertjax.training.optimizer import Optimizer
 
 _KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
@@ -30,16 +29,7 @@ def step_and_shapes(
     phase: Phase, optimizer: Optimizer, execution: Execution, mesh: Mesh, accumulation: int
 ) -> tuple[Any, tuple[Any, ...]]:
     """The phase's jitted step, and its arguments as shapes with shardings."""
-    objective = phase.objective
-    state_shapes = state.shapes(objective.shapes(), mesh, constants=objective.constant_shapes())
-    batch = {
-        name: jax.ShapeDtypeStruct((phase.batch_size, width), dtype, sharding=sharding.batch_sharding(mesh))
-        for name, (width, dtype) in phase.rows.shapes().items()
-    }
-    requests = jax.ShapeDtypeStruct((mesh.size,), np.int32, sharding=interruptions.request_sharding(mesh))
-    loss = objective.loss(execution)
-    train_step = step.make_step(loss, optimizer, mesh, execution.dtype, accumulation, by_layer=not execution.scan)
-    return train_step, (state_shapes, batch, step.Controls.of(0, 0.0, 0, requests))
+    return phase_steps.jitted(phase, optimizer, execution, mesh, accumulation), phase_steps.argument_shapes(phase, mesh)
 
 
 def trace(phase: Phase, optimizer: Optimizer, execution: Execution, mesh: Mesh, accumulation: int) -> Any:

@@ -89,11 +89,11 @@ class Plan:
 def estimate(
     phase: Phase, execution: Execution, machines: Machines, mesh: Mapping[str, int], run: RunSettings, mfu: float
 ) -> Cost:
-    accumulation = phase.accumulation(run.accumulation, execution, mesh, machines.device.memory)
     networks = [one.model for one in phase.objective.passes]
     execution = execution.with_attention(
         {network: autotune.expected_attention(run.attention, network, machines.platform) for network in networks}
     )
+    accumulation = phase.accumulation(run.accumulation, execution, mesh, machines.device.memory)
     flops = phase.step_flops()
     return Cost(
         execution,

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from bertjax.text.tokenizer import Tokenizer
 
 # Goes up whenever the same store, config and step give another batch of text. A run that has none stored began with 1.
 ORDER_VERSION = 2
+_TOKENS_TO_REPAY_TENSORFLOW = 1 << 25  # One thread builds as many in the seconds that TensorFlow takes to load.
 _FEWEST_EVAL_ROWS = 128
 _SOURCES_NAMED_IN_FULL = 3  # In an index's name, as the first release named them. More are hashed.
 _HELD_OUT_TOKENS, _PASSAGE_TOKENS = 1 << 15, 512  # Of the sample of held-out text, and of each of its passages.
@@ -56,7 +57,9 @@ class TextFeed(Feed):
     tokenizer: Tokenizer
 
     def batches(self, done: int, rows: np.ndarray) -> Iterator[Rows]:
-        return self.source.batches(done - self.phase.start, self.phase.steps, rows, self.settings.data.parallel)
+        tokens_left = (self.phase.stop - done) * len(rows) * self.phase.rows.length
+        parallel = self.settings.data.parallel and tokens_left >= _TOKENS_TO_REPAY_TENSORFLOW
+        return self.source.batches(done - self.phase.start, self.phase.steps, rows, parallel)
 
     def held_out(self) -> dict[str, Rows]:
         """Returns held-out rows at the usual length, so that all runs compare, and at a longer phase's own.
@@ -104,12 +107,17 @@ class RecordsFeed(Feed):
 
 
 def open_feeds(
-    inputs: Inputs, fingerprints: Sequence[str], tokenizer: Tokenizer, recipe: Recipe, records: Records | None
+    inputs: Inputs,
+    fingerprints: Sequence[str],
+    tokenizer: Tokenizer,
+    recipe: Recipe,
+    records: Records | None,
+    once_tokenised: Callable[[], None],
 ) -> list[Feed]:
     """Returns a feed for each phase. Builds what the token store lacks, and reports on the corpus."""
     if records is not None:
         return _from_records(inputs, fingerprints, tokenizer, recipe, records)
-    prepared = open_pipelines(inputs, fingerprints, tokenizer, recipe)
+    prepared = open_pipelines(inputs, fingerprints, tokenizer, recipe, once_tokenised)
     report(inputs, prepared, tokenizer, recipe)
     hosts.first(lambda: _write_held_out(prepared.scored_text, tokenizer, inputs.workdir.path / HELD_OUT))
     return [
@@ -136,8 +144,14 @@ class Prepared(NamedTuple):
     scored_text: Documents  # What evaluation reads of the held-out parts.
 
 
-def open_pipelines(inputs: Inputs, fingerprints: Sequence[str], tokenizer: Tokenizer, run_recipe: Recipe) -> Prepared:
-    """Builds what the store lacks, and makes a pipeline for each phase."""
+def open_pipelines(
+    inputs: Inputs,
+    fingerprints: Sequence[str],
+    tokenizer: Tokenizer,
+    run_recipe: Recipe,
+    once_tokenised: Callable[[], None] = lambda: None,
+) -> Prepared:
+    """Builds what the store lacks, calls `once_tokenised`, and makes a pipeline for each phase."""
     data, seed = inputs.settings.data, inputs.settings.run.seed
     folders = _index_folders(inputs)
     tokens = [
@@ -145,6 +159,7 @@ def open_pipelines(inputs: Inputs, fingerprints: Sequence[str], tokenizer: Token
         for source, fingerprint in zip(inputs.sources, fingerprints, strict=True)
     ]
     parts = Parts(tokens, data.held_out)
+    once_tokenised()
     pipelines = [
         Pipeline(parts, tokenizer, phase.rows, phase.batch_size, (seed, phase.number), phase.weights, folders)
         for phase in run_recipe.phases

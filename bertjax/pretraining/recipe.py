@@ -165,7 +165,9 @@ class Phase:
         sharding.check_batch(self.batch_size, mesh, requested or 1, name)
         if requested or self.objective.loss(execution).couples_rows:
             return requested or 1
-        return step_cost.fewest_micro_batches(self.objective.passes, self.batch_shape, execution, mesh, device_bytes)
+        rows = self.batch_size // sharding.replicas(mesh)
+        candidates = {count: self.batch_shape for count in range(1, rows + 1) if rows % count == 0}
+        return step_cost.choose_accumulation(self.objective.passes, candidates, execution, mesh, device_bytes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,6 +20,7 @@ from bertjax.pretraining.batches import Feed
 from bertjax.pretraining.branching import BRANCH_STEP, Parent
 from bertjax.pretraining.export import BestStep
 from bertjax.pretraining.inputs import Inputs, open_inputs, suited_to_corpus
+from bertjax.pretraining.phase_steps import PhaseSteps
 from bertjax.pretraining.placement import Placement
 from bertjax.pretraining.recipe import Recipe, Settings
 from bertjax.probing.probe import Probe
@@ -47,12 +48,15 @@ def pretrain(settings: Settings, workdir_name: files.PathLike) -> None:
 
         tokenizer = run.inputs.tokenizer or _learned_tokenizer(run.inputs, corpus, run.parent)
         run = _resume_or_branch(run, workdir, run.fingerprints(corpus, tokenizer))
-        feeds = batches.open_feeds(run.inputs, corpus, tokenizer, run.recipe, run.records)
+        make_step = functools.partial(run.placement.make_step, attention_record=workdir.path / "attention.json")
+        steps = PhaseSteps(make_step, run.placement.mesh)
+        once_tokenised = functools.partial(_compile_first_step, run, steps, workdir)
+        feeds = batches.open_feeds(run.inputs, corpus, tokenizer, run.recipe, run.records, once_tokenised)
         _write_blueprint(run, workdir, tokenizer)
         if run.parent:
             run.parent.hand_over(workdir, run.recipe, run.objective.shapes(), run.placement.mesh)
 
-        trained = _train(run, feeds, tokenizer, workdir)
+        trained = _train(run, feeds, steps, tokenizer, workdir)
         hosts.first(lambda: export.save_models(trained, tokenizer, run.inputs, run.recipe, workdir))
         log.info("Finished. The model is in %s.", workdir.model)
 
@@ -177,7 +181,15 @@ def _is_finished(workdir: Workdir, objective: Objective) -> bool:
     return hosts.first(lambda: all(huggingface.is_complete(workdir.path / name) for name in objective.folders))
 
 
-def _train(run: _Run, feeds: Sequence[Feed], tokenizer: Tokenizer, workdir: Workdir) -> export.Trained:
+def _compile_first_step(run: _Run, steps: PhaseSteps, workdir: Workdir) -> None:
+    """Has a new run's first step compile while its rows are counted. A resumed run's phase is not yet known."""
+    if not (run.parent or hosts.first(workdir.has_progress)):
+        steps.compile_ahead(run.recipe.phases[0])
+
+
+def _train(
+    run: _Run, feeds: Sequence[Feed], steps: PhaseSteps, tokenizer: Tokenizer, workdir: Workdir
+) -> export.Trained:
     """Takes the steps that are left, and returns the weights to export."""
     inputs, objective, placement, settings = run.inputs, run.objective, run.placement, run.inputs.settings
     metric = objective.judged_by if inputs.start and settings.keep_best else None
@@ -185,7 +197,7 @@ def _train(run: _Run, feeds: Sequence[Feed], tokenizer: Tokenizer, workdir: Work
     shapes = objective.shapes()
     count = parameters.count(shapes, inputs.model)
     log.info(f"Model: {count:,} parameters, {placement.execution.dtype} products. Mesh: {placement.describe_mesh()}.")
-    eval_every, dtype = settings.run.eval_every, placement.execution.dtype
+    eval_every, dtype = settings.run.eval_every, placement.scoring.dtype
     score_probes = probes.RunProbes(run.probes, tokenizer, run.recipe, eval_every, placement.mesh, dtype)
 
     def evaluation(feed: Feed) -> loop.Evaluate:
@@ -193,7 +205,7 @@ def _train(run: _Run, feeds: Sequence[Feed], tokenizer: Tokenizer, workdir: Work
         return lambda params: held_out(params) | score_probes(feed.phase.model, params)
 
     def begin(feed: Feed, done: int) -> loop.Work:
-        work = placement.work(feed, workdir.path / "attention.json", done, evaluation(feed))
+        work = placement.work(feed, steps.step(feed.phase), done, evaluation(feed))
         return dataclasses.replace(work, after_evaluation=best.record) if best else work
 
     averaged = settings.average.steps(settings.steps)
@@ -201,7 +213,9 @@ def _train(run: _Run, feeds: Sequence[Feed], tokenizer: Tokenizer, workdir: Work
     stages = []
     for feed in feeds:
         log.info(placement.describe_phase(feed))
-        stages.append(loop.Stage(feed.phase.stop, functools.partial(begin, feed), cost=feed.phase.step_flops()))
+        # A GPU's compiler times candidates on the card, so it must not run beside training.
+        prepare = None if placement.execution.platform == "gpu" else functools.partial(steps.compile_ahead, feed.phase)
+        stages.append(loop.Stage(feed.phase.stop, functools.partial(begin, feed), feed.phase.step_flops(), prepare))
     first_masked = next(feed for feed in feeds if not feed.phase.is_detour)
     job = loop.Job(
         passes=objective.passes,

@@ -14,6 +14,7 @@ import os
 import pathlib
 import re
 import shutil
+import sys
 import threading
 import uuid
 import zlib
@@ -45,17 +46,24 @@ def folder() -> pathlib.Path:
 
 
 def keep_compiled_programs() -> None:
-    """Has JAX keep what it compiles beside the copies, for a command that has no workdir. Call it before JAX loads."""
+    """Has JAX keep what it compiles beside the copies, unless the user has named a folder or none can be made."""
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     programs = folder().with_name("compiled")
-    with contextlib.suppress(OSError):  # Where the folder cannot be written, each call compiles.
+    with contextlib.suppress(OSError):
         programs.mkdir(_PRIVATE, parents=True, exist_ok=True)
-    if os.access(programs, os.W_OK):
-        drop_damaged_programs(programs)
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(programs)
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_MOST_COMPILED_BYTES))
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if not os.access(programs, os.W_OK):
+        return
+    drop_damaged_programs(programs)
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(programs),
+        "JAX_COMPILATION_CACHE_MAX_SIZE": _MOST_COMPILED_BYTES,
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    for variable in settings.keys() - os.environ.keys():
+        os.environ[variable] = str(settings[variable])
+        if "jax" in sys.modules:  # It read the variables when it loaded.
+            sys.modules["jax"].config.update(variable.lower(), settings[variable])
 
 
 def limit() -> float:

@@ -1,6 +1,7 @@
 """What all commands share: logging, the config flags, and errors that end without a traceback."""
 
 import argparse
+import gc
 import logging
 import os
 import sys
@@ -12,9 +13,12 @@ from bertjax.system import progress, runtime
 
 Main = Callable[[Sequence[str] | None], None]
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's default, importing and tracing spend a fifth of their time there.
+
 
 def run(main: Main, argv: Sequence[str] | None = None) -> int:
     """Runs a command's `main` and returns its exit code."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     os.environ.setdefault(runtime.LOG_LEVEL, runtime.ERRORS_ONLY)
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Unused here, and announced at any log level.
     # When a checkpoint fails, Orbax leaves a task behind for every array, and asyncio prints a traceback for each.

@@ -96,11 +96,9 @@ def bfloat16_units() -> list[str]:
     return sorted(set(re.findall(r"\b\w*bf16\b", description)))
 
 
-def bfloat16_gain(device: Any) -> float:
-    """How many times as fast a CPU multiplies matrices in bfloat16 as in float32. Without units it is not timed."""
-    if device.platform != "cpu" or not bfloat16_units():
-        return 1.0
-    return measured_flops(device, "bfloat16") / measured_flops(device, "float32")
+def is_faster_in_bfloat16() -> bool:
+    """Whether the processor has x86's units for it. Arm's have not been measured."""
+    return bool({"avx512_bf16", "amx_bf16"}.intersection(bfloat16_units()))
 
 
 def memory(device: Any) -> float:

@@ -20,7 +20,7 @@ from bertjax.system import cluster, progress
 _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 _ARENA_MAX = -8
-_LARGEST_KEPT = 2**31 - 1  # Bytes.
+LARGEST_KEPT = 2**31 - 1  # Bytes.
 _is_guest = contextvars.ContextVar("is_guest", default=False)
 
 
@@ -34,8 +34,8 @@ def keep_freed_memory() -> None:
         return
     set_option = ctypes.CDLL(None).mallopt
     set_option(_ARENA_MAX, 1)  # Only the first arena can hold a block of over 64 MiB.
-    set_option(_MMAP_THRESHOLD, _LARGEST_KEPT)
-    set_option(_TRIM_THRESHOLD, _LARGEST_KEPT)
+    set_option(_MMAP_THRESHOLD, LARGEST_KEPT)
+    set_option(_TRIM_THRESHOLD, LARGEST_KEPT)
 
 
 class _Guests:

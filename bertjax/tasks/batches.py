@@ -18,7 +18,7 @@ from bertjax.text.examples import Example
 NO_TAG = -1  # The label of a token that is not trained on.
 LENGTH_MULTIPLE = 16
 _SAMPLED_BATCHES = 64
-# A second batch shape costs a second compilation, which is worth about this many steps.
+# Each batch shape costs a compilation, which on an accelerator is worth about this many steps.
 _STEPS_PER_COMPILATION = 1000
 _SAMPLED_COMPARISONS = 8
 # Queries are much shorter than documents, so a row of them needs more slots than the mean length suggests.
@@ -45,6 +45,7 @@ class BatchPlan(NamedTuple):
     width: int  # The model's hidden size, which says how much longer rows cost in attention.
     packing: bool = True
     layout: Layout | None = None  # That of other batches, whose compiled step these are to share.
+    tokens_per_compilation: float | None = None  # What could be trained on in that time, if it is known.
 
 
 def labelled_arrays(packed: Sequence[Sequence[Item]], count: int, layout: Layout) -> dict[str, np.ndarray]:
@@ -103,17 +104,20 @@ class Batches:
         return self._order[step * self._plan.batch_size : (step + 1) * self._plan.batch_size]
 
     def row_counts(self, multiple: int) -> np.ndarray:
-        """Returns each step's number of rows: enough for any batch, or in a long run for most batches."""
+        """Returns each step's number of rows. There are as many different numbers as repay their compilations."""
         needed = self._rows_needed + -self._rows_needed % multiple
-        most = needed.max()
-
-        def steps_saved(count: int) -> float:
-            return np.count_nonzero(needed <= count) * (1 - count / most)
-
-        usual = max(np.unique(needed), key=steps_saved)
-        if steps_saved(usual) <= _STEPS_PER_COMPILATION:
-            return np.full(self.steps, most)
-        return np.where(needed <= usual, usual, most)
+        counts = np.full(self.steps, needed.max())
+        rows_per_compilation = _STEPS_PER_COMPILATION * needed.max()
+        if self._plan.tokens_per_compilation:
+            rows_per_compilation = self._plan.tokens_per_compilation / (self.rows_per_group * self.layout.length)
+        while True:
+            with_one_more = (
+                np.where(needed <= count, np.minimum(counts, count), counts) for count in np.unique(needed)
+            )
+            fewest = min(with_one_more, key=np.sum)
+            if counts.sum() - fewest.sum() <= rows_per_compilation:
+                return counts
+            counts = fewest
 
     def fill(self, multiple: int) -> float:
         """The share of the positions that hold real tokens."""

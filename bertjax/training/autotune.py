@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # `check` tries the kernels where only JAX and Flax are insta
     from bertjax.system import files
 
 # What `choose` may be asked for. A kernel is named after the platform that it runs on.
-NAMES = ("auto", "plain", attention.DROPOUT_APART, *attention.KERNELS)
+NAMES = ("auto", "plain", attention.DROPOUT_APART, attention.IN_TILES, attention.CUDNN, *attention.KERNELS)
 
 # Of the error's norm over the result's. Accelerators round the operands of float32 products too, so one bound serves
 # every precision. A wrong dropout mask or a leak between examples is ten times larger.
@@ -54,19 +54,27 @@ def choose_attention(
     A kernel that does not compile here, or disagrees with plain attention, gives way to it with a warning.
     """
     check_attention_name(requested)
-    if requested == attention.DROPOUT_APART:
+    if requested in (attention.DROPOUT_APART, attention.IN_TILES):
         return requested
     device = mesh.local_devices[0]
     kernels = _kernels(device.platform)
     if requested not in ("auto", "plain", *kernels):
         log.warning("attention=%r does not run on a %s, so plain attention is used.", requested, device.device_kind)
         return "plain"
+    if requested == "auto" and device.platform == "cpu" and length >= attention.TILED_FROM:
+        return attention.IN_TILES  # Not timed, so that a CPU's run always gives the same bits.
     if requested == "plain" or not kernels:
         return "plain"
     if config.has_attention_bias:
         if requested != "auto":
             log.warning("attention=%r cannot add this model's relative bias, so plain attention is used.", requested)
         return "plain"
+
+    if config.attention_probs_dropout_prob or execution.dtype != "bfloat16":
+        kernels = [name for name in kernels if name != attention.CUDNN]
+        if requested == attention.CUDNN:
+            log.warning("attention=%r needs bfloat16 and no dropout in attention, so another is chosen.", requested)
+            requested = "auto"
 
     shape = AttentionShape(
         rows // sharding.replicas(mesh.shape), length, config.num_attention_heads // mesh.shape["model"]
@@ -104,7 +112,7 @@ def choose_attention(
 def expected_attention(requested: str, config: ModelConfig, platform: str) -> str:
     """What a plan counts on `choose` to give. "auto" may end with plain attention, which needs the most memory."""
     is_usable_kernel = requested in _kernels(platform) and not config.has_attention_bias
-    return requested if is_usable_kernel or requested == attention.DROPOUT_APART else "plain"
+    return requested if is_usable_kernel or requested in (attention.DROPOUT_APART, attention.IN_TILES) else "plain"
 
 
 class AttentionShape(NamedTuple):
@@ -215,7 +223,7 @@ def on_slowest_host(seconds: dict[str, float]) -> dict[str, float]:
 
 
 def _kernels(platform: str) -> list[str]:
-    return [name for name in attention.KERNELS if name == platform]
+    return {"tpu": ["tpu"], "gpu": ["gpu", attention.CUDNN]}.get(platform, [])
 
 
 def _working_trials(kernels: list[str], trial: AttentionTrial) -> Runs:

@@ -31,7 +31,7 @@ from bertjax.training.workdir import Workdir
 # The host reads a step's metrics only after it has queued this many more, so the devices never wait for it.
 STEPS_AHEAD = 2
 _PROFILE_AFTER = 5  # Steps, so that the profile holds no compilation.
-_GAIN_WORTH_TELLING = 1.5  # Casts take back some of what the products gain.
+_PREPARE_BEFORE = 1000  # Steps before a stage begins. Any sooner, and each restart would pay for it again.
 
 Evaluate = Callable[[Params], dict[str, dict[str, float]]]  # Gives metrics by split. It runs on every host.
 
@@ -56,6 +56,7 @@ class Stage:
     stop: int  # The number of steps done when it ends.
     begin: Callable[[int], Work]  # Called with the number of steps done, if the stage has any left.
     cost: float = 1.0  # Of one step, relative to other stages; for the time left.
+    prepare: Callable[[], None] | None = None  # Called on every host, once, towards the end of the stage before.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,12 +86,8 @@ def run(job: Job, workdir: Workdir, settings: RunSettings) -> Params:
 
     A preempted run raises `Retry`.
     """
-    device = job.mesh.local_devices[0]
-    peak_flops = hardware.peak_flops(job.mesh, settings.execution(device.platform).dtype)
-    if settings.precision == "auto" and (gain := hardware.bfloat16_gain(device)) >= _GAIN_WORTH_TELLING:
-        log.info("This CPU multiplies %.1f times as fast in bfloat16. To use that: --config.precision=bfloat16", gain)
     with jax.set_mesh(job.mesh):
-        loop = _Loop(job, workdir, settings, peak_flops)
+        loop = _Loop(job, workdir, settings)
         with (
             contextlib.closing(loop.metrics_log),
             trackers.reporting(settings.trackers, workdir, loop.metrics_log, loop.step),
@@ -137,11 +134,13 @@ class Fetched(NamedTuple):
 
 
 class _Loop:
-    def __init__(self, job: Job, workdir: Workdir, settings: RunSettings, peak_flops: float):
+    def __init__(self, job: Job, workdir: Workdir, settings: RunSettings):
         self.job = job
         self.workdir = workdir
         self.settings = settings
-        self.peak_flops = peak_flops
+        platform = job.mesh.local_devices[0].platform
+        dtype = settings.execution(platform, job.passes).dtype
+        self.peak_flops = None if platform == "cpu" else hardware.peak_flops(job.mesh, dtype)
         self.checkpoints = Checkpoints(
             workdir.checkpoints, settings.keep_checkpoints, settings.keep_every, job.milestones
         )
@@ -151,7 +150,7 @@ class _Loop:
         self.watch = LossWatch(job.stops_blow_ups)
         for step, loss in hosts.first(self.metrics_log.earlier_losses):
             self.watch.add(step, loss)
-        self.skips = SkipWatch(settings, job.mesh.local_devices[0].platform)
+        self.skips = SkipWatch(settings.max_skipped_steps, dtype)
         self._queue: collections.deque[_Queued] = collections.deque()
         self._input_failure: BaseException | None = None
 
@@ -180,7 +179,7 @@ class _Loop:
             resumed_at=self.step,
             stop=stage.stop,
             work=work,
-            progress=Progress(self.job.passes, self.peak_flops, self.job.last_step, jax.default_backend() != "cpu"),
+            progress=Progress(self.job.passes, self.peak_flops, self.job.last_step),
         )
         with contextlib.ExitStack() as profile:
             # A request to stop takes `STEPS_AHEAD` more steps to reach all hosts, and those steps need batches.
@@ -191,6 +190,14 @@ class _Loop:
                 self._switch_profiler(profile, self.step - running.resumed_at)
                 self._queue_step(running, fetched)
                 self._evaluate_and_save_if_due(running)
+                self._prepare_next_stage_if_due(running)
+
+    def _prepare_next_stage_if_due(self, running: _Running) -> None:
+        if self.step != max(running.stop - _PREPARE_BEFORE, running.resumed_at + 1):
+            return
+        following = next((stage for stage in self.job.stages if stage.stop > running.stop), None)
+        if following and following.prepare:
+            following.prepare()
 
     def _queue_step(self, running: _Running, fetched: Fetched) -> None:
         self.workdir.held.check()

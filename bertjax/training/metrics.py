@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import pathlib
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -142,27 +143,29 @@ class MetricsLog:
         self._file = (self._local / METRICS).open("ab", buffering=0)
 
     def _open_tensorboard(self, step: int, attempt: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         if not step:
             (self._workdir / TENSORBOARD).rmtree(missing_ok=True)
         (self._local / TENSORBOARD).mkdir(exist_ok=True)
-        # Unlike SummaryWriter, this has no queue, so what it has flushed is on disk.
-        self._tensorboard = EventsWriter(str(self._local / TENSORBOARD / "events"), f".{attempt:04}")
+        # TensorBoard reads the files in the order of their names. Its own writer has a queue, which a kill would lose.
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{attempt:04}"
+        self._tensorboard = RecordWriter((self._local / TENSORBOARD / name).open("wb", buffering=0))
+        self._tensorboard.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         if step:  # TensorBoard then drops what earlier files hold from that step on.
             restart = SessionLog(status=SessionLog.START)
-            self._tensorboard.write_event(Event(wall_time=time.time(), step=step + 1, session_log=restart))
+            event = Event(wall_time=time.time(), step=step + 1, session_log=restart)
+            self._tensorboard.write(event.SerializeToString())
 
     def _plot(self, row: Mapping[str, Any]) -> None:
-        from tensorboardX.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event
 
         event = Event(wall_time=time.time(), step=row["step"])
         for name in sorted(row.keys() - {"split", "step"}):
             if row[name] is not None:
                 event.summary.value.add(tag=f"{row['split']}/{name}", simple_value=row[name])
-        self._tensorboard.write_event(event)
-        self._tensorboard.flush()
+        self._tensorboard.write(event.SerializeToString())
 
     def _upload(self) -> None:
         try:
@@ -191,8 +194,8 @@ class Progress:
     The first step includes start-up, so it has a line to itself. Evaluation and the start of a save are left out.
     """
 
-    def __init__(self, step_passes: Sequence[Pass], peak_flops: float, last_step: int, on_accelerator: bool = False):
-        self._on_accelerator = on_accelerator
+    def __init__(self, step_passes: Sequence[Pass], peak_flops: float | None, last_step: int):
+        """`peak_flops` is None for a CPU, which has no rate that a share could be taken of."""
         self._passes = step_passes
         self._peak_flops = peak_flops
         self._last_step = last_step
@@ -229,7 +232,7 @@ class Progress:
         values = {name: value for name, value in metrics.items() if _is_logged(name)}
         values["skipped_steps"] = int(values["skipped_steps"])
         values["tokens_per_second"] = covered.tokens / seconds
-        values["mfu"] = covered.flops / seconds / self._peak_flops
+        values["mfu"] = covered.flops / seconds / self._peak_flops if self._peak_flops else math.nan
         values["input_wait"] = min(covered.waited / seconds, 1.0)
         if steps_left is None:
             ending = "includes start-up"
@@ -238,9 +241,9 @@ class Progress:
         if values["skipped_steps"]:
             ending += f"  {values['skipped_steps']:,} skipped"
         speed = f"{values['tokens_per_second']:,.0f} tokens/s"
-        if self._on_accelerator:
+        if self._peak_flops:
             speed += f"  MFU {values['mfu']:.1%}"
-        if self._on_accelerator or (values["input_wait"] > _LONG_WAIT and steps_left is not None):
+        if self._peak_flops or (values["input_wait"] > _LONG_WAIT and steps_left is not None):
             speed += f"  input wait {values['input_wait']:.1%}"
         log.info(
             f"step {step:,}/{self._last_step:,}  loss {values['loss']:.4f}  rate {values['learning_rate']:.2e}  "

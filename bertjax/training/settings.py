@@ -2,13 +2,15 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bertjax.errors import UserError
+from bertjax.model import attention
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.system import hardware
+from bertjax.system import hardware, hosts
 from bertjax.training.optimizer import Optimizer
+from bertjax.training.step_cost import Pass
 
 # Not part of a model's shape, so a run may change them in a model that it starts from.
 _ADJUSTABLE = (
@@ -17,6 +19,7 @@ _ADJUSTABLE = (
     "attention_output_dropout_prob",
     "initializer_range",
 )
+_WIDE_ENOUGH_FOR_BFLOAT16 = 256  # A hidden size. Below it, casts take back most of what a CPU's products gain.
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +47,25 @@ class RunSettings:
     layers: str = "auto"
     max_skipped_steps: int = 50
 
-    def execution(self, platform: str) -> Execution:
-        """Returns how the model runs, with plain attention until `autotune` has tried the kernels."""
-        execution = Execution.on(platform, hardware.precision_on(platform, self.precision), self.remat)
+    def execution(self, platform: str, trained: Sequence[Pass] = ()) -> Execution:
+        """Returns how the model runs, until `autotune` has tried the kernels.
+
+        For a training step, give its passes. Only training takes bfloat16 on a CPU, so that a run's scores are those
+        that `evaluate` gives.
+        """
+        precision = hardware.precision_on(platform, self.precision)
+        if precision == "auto" and platform == "cpu" and _bfloat16_pays_on_this_cpu(trained):
+            precision = "bfloat16"
+        execution = Execution.on(platform, precision, self.remat)
+        if platform == "cpu" and self.attention in ("auto", attention.IN_TILES):
+            execution = dataclasses.replace(execution, attention=attention.IN_TILES)
         return execution if self.layers == "auto" else dataclasses.replace(execution, scan=self.layers == "scanned")
+
+
+def _bfloat16_pays_on_this_cpu(passes: Sequence[Pass]) -> bool:
+    """Several hosts keep to float32, since their processors may differ and their programs must not."""
+    is_wide = any(one.model.hidden_size >= _WIDE_ENOUGH_FOR_BFLOAT16 for one in passes)
+    return is_wide and hosts.count() == 1 and hardware.is_faster_in_bfloat16()
 
 
 @dataclasses.dataclass(frozen=True)

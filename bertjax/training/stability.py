@@ -22,7 +22,6 @@ from bertjax.model.parameters import Params
 from bertjax.model.readings import Readings
 from bertjax.system import hosts
 from bertjax.training.loss import LOG_PARTITION, Sums
-from bertjax.training.settings import RunSettings
 
 NOT_FINITE = "not_finite/"  # Begins the names of the metrics that `origin` reads. They are not logged.
 _STACK = "encoder/layers"
@@ -130,9 +129,9 @@ class LossWatch:
 
 
 class SkipWatch:
-    def __init__(self, settings: RunSettings, platform: str):
-        self._limit = settings.max_skipped_steps
-        self._dtype = settings.execution(platform).dtype
+    def __init__(self, max_skipped_steps: int, dtype: str):
+        self._limit = max_skipped_steps
+        self._dtype = dtype
         self.total = self.in_a_row = 0
         self._origin = ""  # Of the non-finite values in the latest step that was skipped.
         self._loss_is_finite = True  # In the latest step.

@@ -19,14 +19,12 @@ from bertjax.errors import UserError
 from bertjax.model import axes, dropout
 from bertjax.model.layers import Batch
 from bertjax.model.parameters import Params
-from bertjax.training import sharding, stability
+from bertjax.training import compiler_options, sharding, stability
 from bertjax.training.loss import Loss, RowKeys, Sum, Sums, combine, reported
 from bertjax.training.optimizer import Optimizer
 from bertjax.training.state import Skips, State
 from bertjax.training.step_cost import Workload
 
-# Large matmuls go to cuBLAS anyway, and searching for Triton's alternatives slows compilation.
-_COMPILER_OPTIONS = {"gpu": {"xla_gpu_enable_triton_gemm": False}}
 # Folded into a row's key for sampling. Dropout folds in only the numbers of layers, so the two never meet.
 _SAMPLING = 2**31 - 1
 
@@ -78,11 +76,17 @@ Step = Callable[[State, Batch, Controls], tuple[State, Metrics]]
 
 @functools.lru_cache(8)  # Phases of one shape, and runs in one process, then share a compilation.
 def make_step(
-    loss: Loss, optimizer: Optimizer, mesh: Mesh, dtype: str = "float32", accumulation: int = 1, by_layer: bool = False
+    loss: Loss,
+    optimizer: Optimizer,
+    mesh: Mesh,
+    dtype: str = "float32",
+    accumulation: int = 1,
+    by_layer: bool = False,
+    overlaps_collectives: bool = False,
 ) -> Any:
     """A jitted `Step` that donates its state. Call it under `jax.set_mesh(mesh)`.
 
-    `by_layer` is that of `sharding.working_copy`.
+    `by_layer` is that of `sharding.working_copy`, and `overlaps_collectives` that of `Execution`.
     """
     if loss.couples_rows and loss.halves is None and accumulation > 1:
         raise UserError(f"accumulation={accumulation} would change a loss that compares a batch's rows. Set it to 1.")
@@ -114,7 +118,8 @@ def make_step(
         scalars |= stability.of_step(sums, grads) | {"skipped_steps": skips.total, "skipped_in_a_row": skips.in_a_row}
         return state, Metrics.of(scalars | _workload(batch)._asdict() | {"request": controls.requests.max()})
 
-    return jax.jit(train_step, donate_argnums=0, compiler_options=_COMPILER_OPTIONS.get(platform))
+    options = compiler_options.for_step(mesh.devices.flat[0], overlaps_collectives)
+    return jax.jit(train_step, donate_argnums=0, compiler_options=options)
 
 
 def row_keys(seed: Any, step: Any, rows: int) -> RowKeys:

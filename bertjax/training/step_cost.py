@@ -14,9 +14,12 @@ from typing import NamedTuple
 
 from bertjax.model import parameters, pattern
 from bertjax.model.config import Execution, ModelConfig
+from bertjax.system import process
 from bertjax.training import sharding
 
 HEADROOM = 0.8  # The share of a device's memory that an automatic choice may plan on.
+_FEWEST_TOKENS_ON_A_CPU = 512  # In a micro-batch. With fewer, its products are slow.
+_FLOPS_TO_COMPILE_A_LAYER = 5e11  # Two cores take about two seconds for either.
 _FLOAT32 = 4  # Bytes.
 _QUERY_BLOCK = 1024  # Plain attention holds the probabilities of at most this many queries at a time.
 
@@ -105,15 +108,39 @@ def step_bytes(
     return weights + rows * sum(_row_bytes(one, batch, execution, mesh["model"]) for one in passes)
 
 
-def fewest_micro_batches(
-    passes: Sequence[Pass], batch: BatchShape, execution: Execution, mesh: Mapping[str, int], device_bytes: float
+def choose_accumulation(
+    passes: Sequence[Pass],
+    candidates: Mapping[int, BatchShape],
+    execution: Execution,
+    mesh: Mapping[str, int],
+    device_bytes: float,
+    only_to_fit: bool = False,
 ) -> int:
-    """The least accumulation that divides the batch and is expected to fit; or, if none fits, a row at a time."""
-    rows = batch.rows // sharding.replicas(mesh)
-    for count in range(1, rows):
-        if rows % count == 0 and step_bytes(passes, batch, execution, mesh, count) <= HEADROOM * device_bytes:
-            return count
-    return rows
+    """Returns the least accumulation that is expected to fit; or, if none fits, the most.
+
+    `candidates` has the batch's shape for each number of micro-batches. On a CPU, unless `only_to_fit`, it prefers one
+    whose working memory the allocator keeps between steps. Any more is faulted in again at every step.
+    """
+    needed = {count: step_bytes(passes, batch, execution, mesh, count) for count, batch in candidates.items()}
+    fitting = sorted(count for count in candidates if needed[count] <= HEADROOM * device_bytes)
+    if execution.platform == "cpu" and not only_to_fit:
+        for count in fitting:
+            tokens = candidates[count].rows * candidates[count].length / sharding.replicas(mesh) / count
+            if tokens >= _FEWEST_TOKENS_ON_A_CPU and needed[count] - _state_bytes(passes, mesh) <= process.LARGEST_KEPT:
+                return count
+    return fitting[0] if fitting else max(candidates)
+
+
+def tokens_per_compilation_on_a_cpu(model: ModelConfig) -> float:
+    """Returns about how many tokens a CPU could train on while it compiles a step. Both are quicker with more cores."""
+    flops = _FLOPS_TO_COMPILE_A_LAYER * (model.num_hidden_layers + 2)  # Two stand for all the rest.
+    return flops / model.training_flops(tokens=1, token_pairs=0, predictions=0)
+
+
+def _state_bytes(passes: Sequence[Pass], mesh: Mapping[str, int]) -> float:
+    """The weights and their moments, which are no part of a step's working memory."""
+    counts = (parameter_counts(one.model, mesh, stored=True).total * (3 if one.backward else 1) for one in passes)
+    return _FLOAT32 * sum(counts)
 
 
 def _weight_bytes(one: Pass, execution: Execution, mesh: Mapping[str, int], accumulation: int) -> float:
@@ -173,10 +200,10 @@ def _token_bytes_on_a_gpu(
     residuals = hidden * (2 * _FLOAT32 + 3 * size if model.pre_norm else 5 * size)
     dense = size * (4 * hidden + feed_forward) / model_shards + residuals
     # Plain attention keeps its scores and its probabilities. A kernel keeps neither.
-    for_each_key = 0.0 if execution.attention == "gpu" else model.num_attention_heads * (_FLOAT32 + size)
+    for_each_key = 0.0 if execution.attention in ("gpu", "cudnn") else model.num_attention_heads * (_FLOAT32 + size)
 
     attention, temporary = 0.0, _bias_bytes(model, length)
-    for layer in range(model.num_hidden_layers):
+    for layer in range(model.num_hidden_layers if execution.attention != "gpu" else 0):  # Our kernel needs no bands.
         band = pattern.band_width(model.window(layer))
         if model.window(layer) and length >= 2 * band:  # Neighbouring bands each have a copy of keys and values.
             attention += band * for_each_key + 2 * size * hidden * (band / pattern.BLOCK - 1)
@@ -184,6 +211,8 @@ def _token_bytes_on_a_gpu(
             attention += length * for_each_key
         else:  # Computed again in the backward pass, a block of queries at a time, with their gradients.
             temporary = max(temporary, 3 * _QUERY_BLOCK * for_each_key)
+    if execution.attention == "cudnn":  # The mask, as a bias that the layers share.
+        temporary += size * length * model_shards
     return dense + attention / model.num_hidden_layers / model_shards, temporary / model_shards
 
 

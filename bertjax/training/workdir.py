@@ -168,7 +168,7 @@ def keeping_to_its_commits(name: files.PathLike) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claim(name: files.PathLike) -> Iterator[Workdir]:
-    """Locks a workdir for all hosts, checks that they share it, and keeps compiled programs in it."""
+    """Locks a workdir for all hosts, checks that they share it, and has compiled programs kept."""
     path = files.absolute(name)
     with contextlib.ExitStack() as stack:
         held = lock.Held()
@@ -182,7 +182,13 @@ def claim(name: files.PathLike) -> Iterator[Workdir]:
 
 
 def keep_compiled_programs(folder: files.Path) -> None:
-    """Has JAX keep compiled programs in the workdir, unless the user has named a folder for them."""
+    """Has JAX keep compiled programs, unless the user has named a folder for them.
+
+    The runs on a machine share its cache. One on several, or in a bucket, may restart elsewhere, so it uses `folder`.
+    """
+    is_on_one_machine = hosts.count() == 1 and not files.is_remote(folder)
+    if is_on_one_machine and not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        cache.keep_compiled_programs()
     chosen = jax.config.jax_compilation_cache_dir or str(folder)  # type: ignore[attr-defined]
     jax.config.update("jax_compilation_cache_dir", chosen)
     if files.is_remote(chosen):  # On a GPU, XLA would keep files of its own there, and it cannot write to a bucket.

@@ -63,7 +63,7 @@ def test_a_whole_step_compiles_for_eight_h100s_in_the_memory_that_was_planned(na
 
 @pytest.mark.parametrize("card", ["a100", "l4"])
 def test_the_kernels_compile_in_each_precision_and_head_size(card):
-    assert programs.from_script(__file__, card) == [4] * 4  # Attention and norm, each way.
+    assert programs.from_script(__file__, card) == [5] * 4  # Attention has three kernels, and the norm two.
 
 
 def figures(lowered, estimated):

@@ -37,7 +37,7 @@ def test_a_long_phase_times_both_once_and_trains_alike(
         return {"scanned": 1.0, "unrolled": unrolled_seconds}
 
     monkeypatch.setattr(autotune, "time_runs", seconds)
-    monkeypatch.setattr(placement, "_SECONDS_TO_REPAY_UNROLLING", 0)
+    monkeypatch.setattr(placement, "_SECONDS_TO_REPAY_TRIALS", 0)
     assert train(nano, tmp_path) == [expected]
     ((scanned, unrolled),) = losses  # The second phase has the first one's shape, and finds it in the record.
     assert scanned == pytest.approx(unrolled, abs=1e-5)
@@ -49,7 +49,7 @@ def test_a_long_phase_times_both_once_and_trains_alike(
 @pytest.mark.parametrize("reason", ["short", "too large", "named"])
 def test_nothing_is_timed_where_unrolling_is_out_of_the_question(nano, tmp_path, monkeypatch, scans_by_default, reason):
     if reason != "short":
-        monkeypatch.setattr(placement, "_SECONDS_TO_REPAY_UNROLLING", 0)
+        monkeypatch.setattr(placement, "_SECONDS_TO_REPAY_TRIALS", 0)
     if reason == "too large":
         monkeypatch.setattr(placement.hardware, "memory", lambda device: 1.0)
     layers = "scanned" if reason == "named" else "auto"

@@ -24,7 +24,7 @@ def test_the_workdir_holds_what_the_manual_says(finished):
     of_training = {"learning_rate", "grad_norm", "skipped_steps", "update_ratio", "max_update_ratio"}
     of_training |= {"max_attention_logit", "log_partition"}
     assert all(row.keys() == shared | of_training | {*support.TIMINGS} for row in train)
-    assert all(row["tokens_per_second"] > 0 and row["mfu"] > 0 for row in train)
+    assert all(row["tokens_per_second"] > 0 and row["mfu"] is None for row in train)
     assert [(row["step"], row.keys()) for row in rows if row["split"] == "eval"] == [
         (at, shared) for at in (5, 8, 10, 12)
     ]

@@ -18,6 +18,7 @@ import poison  # noqa: E402
 from bertjax import train  # noqa: E402
 from bertjax.data.sampling import pipeline  # noqa: E402
 from bertjax.errors import UserError  # noqa: E402
+from bertjax.pretraining import batches as feeds
 from bertjax.system import cli  # noqa: E402
 from bertjax.training import checkpoints, loop
 from bertjax.training import step as train_step  # noqa: E402
@@ -85,6 +86,7 @@ def printing_rows(batches, count, notice):
 
 loop.Controls.of, checkpoints.Checkpoints.save = faulty_controls, faulty_save
 in_order, pipeline.prefetched = pipeline.prefetched, announcing_tf_data
+feeds._TOKENS_TO_REPAY_TENSORFLOW = 0
 if kind == "print-rows":
     loop.read_ahead = printing_rows
 if kind == "lose-input":

@@ -6,19 +6,32 @@ import support
 
 from bertjax.config import pretraining
 from bertjax.errors import UserError
+from bertjax.model.config import ModelConfig
+from bertjax.pretraining import recipe
+from bertjax.pretraining.placement import Placement
 from bertjax.system import hardware
 
 
 @pytest.mark.parametrize(
-    ("flags", "units"), [("avx2 avx512f", []), ("avx512_bf16 amx_bf16 amx_tile", ["amx_bf16", "avx512_bf16"])]
+    ("flags", "width", "asked", "trains_in"),
+    [
+        ("avx512_bf16 amx_bf16 amx_tile", 256, "auto", "bfloat16"),
+        ("avx512_bf16", 768, "auto", "bfloat16"),
+        ("avx512_bf16", 768, "float32", "float32"),
+        ("avx512_bf16", 128, "auto", "float32"),
+        ("avx2 avx512f", 768, "auto", "float32"),
+        ("asimd bf16", 768, "auto", "float32"),
+    ],
 )
-def test_a_run_says_when_bfloat16_would_be_faster(nano, tmp_path, monkeypatch, capsys, flags, units):
+def test_a_cpu_trains_a_wide_model_in_bfloat16_if_it_has_the_units_and_scores_it_in_float32(
+    tmp_path, monkeypatch, flags, width, asked, trains_in
+):
     (tmp_path / "cpuinfo").write_text(f"flags\t\t: {flags}\n" * 2)
     monkeypatch.setattr(hardware, "_PROCESSOR", tmp_path / "cpuinfo")
-    monkeypatch.setattr(hardware, "measured_flops", lambda device, dtype: {"float32": 1e11, "bfloat16": 2.5e11}[dtype])
-    assert hardware.bfloat16_units() == units
-    assert support.run_train(*nano, "--config.steps=2", "--workdir", tmp_path / "run") == 0
-    assert ("2.5 times as fast in bfloat16" in capsys.readouterr().err) == bool(units)
+    settings = pretraining.check(support.load_config(support.NANO, data__corpus="any", precision=asked))
+    model = ModelConfig(hidden_size=width, num_attention_heads=4, num_hidden_layers=1)
+    placement = Placement.here(settings.run, recipe.build(settings, model))
+    assert (placement.execution.dtype, placement.scoring.dtype) == (trains_in, "float32")
 
 
 @pytest.mark.parametrize(

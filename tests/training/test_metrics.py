@@ -1,7 +1,7 @@
 import contextlib
 import struct
 
-from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from bertjax.system import files
 from bertjax.training import metrics

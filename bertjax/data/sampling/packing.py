@@ -86,8 +86,10 @@ def write(
     rows: Rows, destinations: np.ndarray, tokens: np.ndarray, placed: Places, first: int, template: Template
 ) -> None:
     """Writes the placed rows from `first` on into `rows`, at `destinations`, which must be blank."""
+    read_only = tokens.view()
+    read_only.flags.writeable = False  # As a store's tokens are. Others would be compiled for apart.
     _copy(
-        tokens,
+        read_only,
         placed.excerpts,
         placed.table[first : first + len(destinations)],
         destinations,
@@ -192,13 +194,14 @@ def _copy(
             if excerpt["b_length"]:
                 b_column = _append(ids, end, between)
                 end = _append(ids, b_column, tokens[excerpt["b_start"] : excerpt["b_start"] + excerpt["b_length"]])
-                token_type_ids[row, b_column : end + len(after)] = second_type
+                for column in range(b_column, end + len(after)):
+                    token_type_ids[row, column] = second_type
             end = _append(ids, end, after)
 
-            example_ids[row, start:end] = index_in_row + 1
-            positions = position_ids[row, start:end]
+            # Assigning to a slice would take numba seconds to compile.
+            examples, positions = example_ids[row, start:end], position_ids[row, start:end]
             for position in range(len(positions)):
-                positions[position] = position
+                examples[position], positions[position] = index_in_row + 1, position
             cls_positions[row, index_in_row] = start
             next_sentence_labels[row, index_in_row] = excerpt["is_random"] or excerpt["is_swapped"]
             next_sentence_weights[row, index_in_row] = 1

@@ -19,7 +19,7 @@ from bertjax.interop.onnx.graph import CONSTANT, RESULT, Body, Graph, Node, Shap
 Equation = Any  # Of a jaxpr: a primitive with its `params`, `invars` and `outvars`.
 
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
-_UNCHANGED = ("copy", "copy_p", "name", "stop_gradient")
+_UNCHANGED = ("copy", "copy_p", "name", "optimization_barrier", "stop_gradient")
 _ELEMENTWISE = {
     "abs": "Abs",
     "add": "Add",

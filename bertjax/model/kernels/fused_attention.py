@@ -1,8 +1,8 @@
 """What the attention kernels share: splitting over the mesh, padding to whole tiles, and the gradient rule.
 
-A kernel is a module with `padded_shape`, `forward` and `backward`. It sees one device's rows and heads. On a CPU it
-runs in Pallas's interpreter, which is slow and meant for tests. A query that sees no key, as padding may, gets a
-finite output that need not be plain attention's.
+A kernel is a module with `padded_shape`, `forward` and `backward`. It sees one device's rows and heads. On a CPU an
+accelerator's runs in Pallas's interpreter, which is slow and meant for tests. Padding gets a finite output that need
+not be plain attention's.
 
 In the kernels, `weights` are the attention probabilities or a multiple of them, and `log_totals` [rows, heads,
 queries] is the log of each query's softmax denominator. `highest`, of that shape too, is each query's highest score.
@@ -24,7 +24,11 @@ from bertjax.model.products import stored_for_backward
 
 def attend(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> Any:
     """What `attention.attend_with_highest` gives."""
-    local: Any = functools.partial(_padded, kernel)
+    return on_each_device(functools.partial(_padded, kernel), query, key, value, pattern)
+
+
+def on_each_device(local: Any, query: jax.Array, key: jax.Array, value: jax.Array, pattern: Pattern) -> Any:
+    """Calls `local` with each device's own rows and heads."""
     if jax.sharding.get_abstract_mesh().size > 1:
         by_head = axes.spec("batch", None, "heads")
         in_specs = (by_head, by_head, by_head, jax.tree.map(_pattern_spec, pattern))
@@ -47,10 +51,13 @@ def _padded(kernel: ModuleType, query: jax.Array, key: jax.Array, value: jax.Arr
         widths = [(0, wanted - present) for wanted, present in zip((rows, *shape), array.shape, strict=True)]
         return jnp.pad(array, widths, constant_values=fill)
 
+    # Padding sees nothing here. If it saw the first example, no tile between the two could be skipped.
+    is_real = jnp.take_along_axis(pattern.key_examples, pattern.query_places, axis=1, mode="promise_in_bounds") > 0
+    key_examples = jnp.where(pattern.key_examples > 0, pattern.key_examples, -1)
     pattern = pattern.replace(
-        query_examples=pad(pattern.query_examples, queries),
+        query_examples=pad(jnp.where(is_real, pattern.query_examples, 0), queries),
         query_places=pad(pattern.query_places, queries),
-        key_examples=pad(pattern.key_examples, keys, fill=-1),  # Of no example, so no query sees them.
+        key_examples=pad(key_examples, keys, fill=-1),  # Of no example, so no query sees them.
         query_codes=pad(pattern.query_codes, heads, queries),
         key_codes=pad(pattern.key_codes, heads, keys),
     )

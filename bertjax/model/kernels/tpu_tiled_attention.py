@@ -1,8 +1,7 @@
 """The Pallas attention kernel for TPUs on rows that are too long to stay on chip. `tpu_parts` explains its layout.
 
-This is FlashAttention-2. A grid step takes one slab, a tile of queries and a tile of keys. Each kernel *holds* a tile
-of one kind and sums over the tiles of the other, which it *sweeps*. It neither fetches nor computes those that packing,
-a window or causality rules out.
+This is FlashAttention-2. A grid step takes one slab, a tile of queries and a tile of keys. It neither fetches nor
+computes those that `tiles` rules out.
 """
 
 import functools
@@ -15,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from bertjax.model.kernels import tpu_parts
+from bertjax.model.kernels.tiles import Sweeps, sweeps
 from bertjax.model.kernels.tpu_parts import SlabLayout, dot, drop, only, scaled, transpose
 from bertjax.model.pattern import MASKED_SCORE, Pattern
 
@@ -25,13 +25,6 @@ _WHOLE = slice(None)
 _ACROSS = "a slab's features by a tile's tokens"
 _DOWN = "a tile's tokens by a slab's features"
 _BY_HEAD = "a slab's heads by a tile's tokens"
-
-
-class Sweeps(NamedTuple):
-    """For each tile that is held, the first and the last one to sweep. Both are int32 [rows, held tiles]."""
-
-    first: Any
-    last: Any
 
 
 class _Step(NamedTuple):
@@ -75,35 +68,6 @@ def backward(
     (query_grad,) = call(_query_gradient, holds_queries=True, outputs=[query], sums=[_ACROSS])
     key_grad, value_grad = call(_key_gradients, holds_queries=False, outputs=[key, value], sums=[_DOWN, _DOWN])
     return query_grad, key_grad, value_grad
-
-
-def sweeps(pattern: Pattern, holds_queries: bool) -> Sweeps:
-    """Returns sweeps that cover every pair of tiles in which a query sees a key, and perhaps more."""
-    needed = _needed(pattern)
-    if not holds_queries:
-        needed = needed.mT
-    tiles = jnp.arange(needed.shape[-1], dtype=jnp.int32)
-    last = jnp.where(needed, tiles, 0).max(-1)
-    first = jnp.where(needed, tiles, last[..., None]).min(-1)
-    return Sweeps(first, last)
-
-
-def _needed(pattern: Pattern) -> jax.Array:
-    """bool [rows, query tiles, key tiles], from the ranges of the examples and places in each tile."""
-    rows, keys = pattern.key_examples.shape
-    query_examples = pattern.query_examples.reshape(rows, -1, 1, TILE)
-    query_places = pattern.query_places.reshape(rows, -1, 1, TILE)
-    key_examples = pattern.key_examples.reshape(rows, 1, -1, TILE)
-
-    def lowest_real(examples: jax.Array) -> jax.Array:
-        return jnp.where(examples > 0, examples, keys + 1).min(-1)
-
-    share_an_example = lowest_real(query_examples) <= key_examples.max(-1)
-    share_an_example &= lowest_real(key_examples) <= query_examples.max(-1)
-    first_keys = jnp.arange(0, keys, TILE)
-    least_distance = query_places.min(-1) - (first_keys + TILE - 1)
-    greatest_distance = query_places.max(-1) - first_keys
-    return pattern.visible(share_an_example, jnp.clip(0, least_distance, greatest_distance))
 
 
 def _forward(step: _Step, pattern: Pattern, of_queries: Any, of_keys: Any, outputs: Any, sums: Any) -> None:
@@ -208,8 +172,6 @@ def _call(
     group = tpu_parts.heads_per_slab(size)
     held_tokens, swept_tokens = (queries, keys) if holds_queries else (keys, queries)
     held_count, swept_count = held_tokens // TILE, swept_tokens // TILE
-    # `sweeps` counts on no query seeing padding.
-    pattern = pattern.replace(key_examples=jnp.where(pattern.key_examples > 0, pattern.key_examples, -1))
 
     def layout(array: Any, is_held: bool) -> SlabLayout:
         def tile(row: Any, held: Any, swept: Any, first: Any, last: Any) -> Any:
@@ -271,7 +233,7 @@ def _call(
         interpret=interpret,
         name=f"tiled_attention{kernel.__name__}",
     )(
-        *(bounds.ravel() for bounds in sweeps(pattern, holds_queries)),
+        *(bounds.ravel() for bounds in sweeps(pattern, TILE, TILE, holds_queries)),
         *jax.tree.map(lambda array: array.reshape(layout(array, True).shape), inputs),
     )
     return [result.reshape(array.shape) for result, array in zip(results, outputs, strict=True)]

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from support.attention import problem
 
 from bertjax.model import attention
-from bertjax.model.kernels import fused_attention, tpu_tiled_attention
+from bertjax.model.kernels import fused_attention, tiles, tpu_tiled_attention
 from bertjax.model.pattern import bands_pay
 from bertjax.training import sharding
 
@@ -145,6 +145,6 @@ def test_long_rows_sweep_the_tiles_in_which_a_query_sees_a_key_and_no_others(len
     visible = np.asarray(pattern.visible(same_example, places[:, None] - places))
     needed = visible.reshape(count, tile, count, tile).any(axis=(1, 3))
 
-    (firsts,), (lasts,) = jax.jit(tpu_tiled_attention.sweeps, static_argnums=1)(pattern, holds_queries)
+    (firsts,), (lasts,) = jax.jit(tiles.sweeps, static_argnums=(1, 2, 3))(pattern, tile, tile, holds_queries)
     for first, last, wanted in zip(firsts, lasts, needed if holds_queries else needed.T, strict=True):
         assert list(range(first, last + 1)) == (np.flatnonzero(wanted).tolist() or [0])

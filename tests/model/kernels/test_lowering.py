@@ -16,7 +16,7 @@ from bertjax.model.encoder import INPUTS, Encoder
     ("card", "dtype", "mesh_sizes"),
     [("NVIDIA H100 80GB HBM3", "bfloat16", (2, 1, 2)), ("NVIDIA L4", "float32", (1, 1, 1))],
 )
-def test_a_layer_lowers_with_its_four_kernels(card, dtype, mesh_sizes):
+def test_a_layer_lowers_with_its_five_kernels(card, dtype, mesh_sizes):
     # No size is a power of two, which is all that Triton takes.
     config = ModelConfig(
         vocab_size=50, hidden_size=96, num_hidden_layers=1, num_attention_heads=2, intermediate_size=24
@@ -32,4 +32,4 @@ def test_a_layer_lowers_with_its_four_kernels(card, dtype, mesh_sizes):
     mesh = AbstractMesh(mesh_sizes, axes.MESH_AXES, (AxisType.Auto,) * 3, abstract_device=device)
     with jax.sharding.use_abstract_mesh(mesh):
         program = jax.jit(jax.grad(total)).trace(params, batch).lower(lowering_platforms=("cuda",)).as_text()
-    assert programs.triton_kernel_count(program) == 4  # Attention and norm, each way.
+    assert programs.triton_kernel_count(program) == 5  # Attention has three kernels, and the norm two.
