@@ -51,13 +51,7 @@ def config_flags(file: str, keys: dict[str, Any]) -> list[str]:
 def train(flags: argparse.Namespace, scratch: pathlib.Path) -> None:
     model, rows = step.MODELS["mini"], TOKENS_IN_A_STEP // flags.length
     keys = {"data.corpus": flags.data / "wikipedia/wiki_0*", "data.store": scratch / "store", "data.held_out": 0}
-    keys |= {
-        "steps": flags.steps + 1,
-        "batch_size": rows,
-        "log_every": flags.steps + 1,
-        "phases.0.length": flags.length,
-    }
-    keys |= {"phases.0.share": 1.0, "phases.1.share": 0.0}
+    keys |= {"steps": flags.steps, "batch_size": rows, "phases.0.length": flags.length, "phases.1.length": flags.length}
     pool = step.make_rows(model, flags.length, pack=False)
     tokens, batch = rows * step.work_per_row(model, pool)[0], {name: array[:rows] for name, array in pool.items()}
     peers = {
@@ -74,7 +68,7 @@ def train(flags: argparse.Namespace, scratch: pathlib.Path) -> None:
             arguments = ["-m", "bertjax.train", *config_flags("miniature.py:mini", keys), f"--workdir={workdir}"]
             seconds_of(arguments, scratch)
             lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-            ours.append([line["tokens_per_second"] for line in lines if line["split"] == "train"][-1])
+            ours.append([line["tokens_per_second"] for line in lines if line["phase"] == 1][-1])
             theirs.append(tokens / peers[fastest].seconds(batch, flags.steps // 2, warm_up=1))
     finally:
         for peer in peers.values():
@@ -89,6 +83,7 @@ def finetune(flags: argparse.Namespace, scratch: pathlib.Path) -> None:
     keys = {"init": BERT_TINY, "learning_rate": 3e-4, "data.path": flags.data / "glue/STS-B"}
     programs = {
         "PyTorch": ["benchmarks/finetuning_peer.py"],
+        "PyTorch, bfloat16": ["benchmarks/finetuning_peer.py", "--config.precision=bfloat16"],
         "empty caches": ["-m", "bertjax.finetune"],
         "run again": ["-m", "bertjax.finetune"],
     }
@@ -98,7 +93,7 @@ def finetune(flags: argparse.Namespace, scratch: pathlib.Path) -> None:
             workdir = scratch / f"{name} {number}"
             arguments = [*program, *config_flags("finetune/stsb.py", keys), f"--workdir={workdir}"]
             seconds[name].append(seconds_of(arguments, scratch / str(number)))
-    report(seconds, against="PyTorch")
+    report(seconds, against=min(("PyTorch", "PyTorch, bfloat16"), key=lambda name: statistics.median(seconds[name])))
 
 
 def smoke(flags: argparse.Namespace, scratch: pathlib.Path) -> None:
@@ -128,7 +123,7 @@ def main() -> None:
     parser.add_argument("--data", type=absolute, default="data", help="the folder that holds wikipedia/ and glue/")
     parser.add_argument("--against", type=absolute, default=ROOT, help="for smoke: the other checkout")
     parser.add_argument("--length", type=int, default=128, help="for train")
-    parser.add_argument("--steps", type=int, default=24, help="for train")
+    parser.add_argument("--steps", type=int, default=28, help="for train")
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

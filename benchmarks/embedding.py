@@ -51,7 +51,7 @@ def with_bertjax(precision: str) -> Embed:
     def embed(texts: list[str]) -> np.ndarray:
         # A new tokenizer, so that no round finds its words cached by the one before.
         model.tokenizer = WordPiece(model.tokenizer.pieces, model.tokenizer.normalizer)
-        model.network = network
+        model._network = network  # Setting the tokenizer dropped it, and with it what was compiled.
         return model.embed(texts, pooling="mean", normalize=False, max_length=MAX_LENGTH)
 
     return embed

@@ -151,9 +151,10 @@ def shuffled_batches(features: Sequence[Feature], size: int) -> Iterator[dict[st
             yield collate([features[index] for index in indices.tolist()])
 
 
-def autocast() -> Any:
-    """bfloat16 on a GPU, as in bertjax."""
-    return torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda")
+def autocast(config: Any = None) -> Any:
+    """bfloat16 on a GPU, as in bertjax, or where the config asks for it."""
+    is_asked = config is not None and config.precision == "bfloat16"
+    return torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda" or is_asked)
 
 
 def train(model: Any, features: Sequence[Feature], config: Any) -> None:
@@ -166,7 +167,7 @@ def train(model: Any, features: Sequence[Feature], config: Any) -> None:
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(config.warmup * steps), steps)
     model.train()
     for batch in itertools.islice(shuffled_batches(features, config.batch_size), steps):
-        with autocast():
+        with autocast(config):
             loss = model(**batch).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.clip_norm)

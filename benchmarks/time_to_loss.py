@@ -22,7 +22,7 @@ import numpy as np
 from commands import config_flags, seconds_of
 
 RATES = {"adamw": (2e-3, 5e-3), "muon": (5e-3,)}
-SHARES_OF_THE_PEERS_STEPS = (0.25, 0.5, 1.0)
+SHARES_OF_THE_PEERS_STEPS = (0.5, 1.0, 1.5)
 
 
 class Outcome(NamedTuple):
@@ -54,14 +54,14 @@ def outcome(name: str, arguments: list[Any], folder: pathlib.Path) -> Outcome:
 def loss_of(model: pathlib.Path, text: pathlib.Path) -> float:
     flags = [f"--model={model}", f"--data={text}", "--max-length=128", "--positions=128", "--resamples=0"]
     printed = subprocess.check_output([sys.executable, "-m", "bertjax", "evaluate", *flags], stderr=subprocess.DEVNULL)
-    return json.loads(printed)["loss"]
+    return json.loads(printed)["masked_lm_loss"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=pathlib.Path, required=True, help="the folder that holds wikipedia/")
     parser.add_argument("--output", type=pathlib.Path, required=True)
-    parser.add_argument("--steps", type=int, default=600, help="the peer's")
+    parser.add_argument("--steps", type=int, default=500, help="the peer's")
     flags = parser.parse_args()
     folder = flags.output.resolve()
     corpus, vocab = folder / "train.jsonl", folder / "vocab"
@@ -71,10 +71,10 @@ def main() -> None:
         seconds_of(["-m", "bertjax", "vocab", f"--corpus={corpus}", "--size=8192", f"--output={vocab}"], folder)
 
     def ours(steps: int, **more: Any) -> list[str]:
-        keys = {"data.corpus": corpus, "data.vocab": vocab, "phases.0.share": 1.0, "phases.1.share": 0.0}
+        keys = {"data.corpus": corpus, "data.vocab": vocab, "phases.1.length": 128, "phases.1.batch_scale": 1.0}
         return ["-m", "bertjax.train", *config_flags("modern_tiny.py", keys | {"steps": steps} | more)]
 
-    outcome("untrained", ours(1, learning_rate=0.0), folder)
+    outcome("untrained", ours(2, learning_rate=0.0), folder)
     lengths = [round(share * flags.steps) for share in SHARES_OF_THE_PEERS_STEPS]
     ladder = sorted((outcome(f"bertjax-{steps}", ours(steps), folder) for steps in lengths), key=lambda one: one.test)
     peer = ["benchmarks/time_to_loss_peer.py", f"--corpus={corpus}", f"--like={folder / 'untrained/model'}"]
@@ -86,9 +86,8 @@ def main() -> None:
             print(f"None of our runs reaches {optimizer}'s {goal.test:.3f}.")
             continue
         seconds = np.exp(np.interp(goal.test, [one.test for one in ladder], np.log([one.seconds for one in ladder])))
-        print(
-            f"To {goal.test:.3f}: {seconds:.0f} s, and {goal.seconds:.0f} s with {optimizer}: {goal.seconds / seconds:.2f}x"
-        )
+        ratio = goal.seconds / seconds
+        print(f"To {goal.test:.3f}: {seconds:.0f} s, and {goal.seconds:.0f} s with {optimizer}: {ratio:.2f}x")
 
 
 if __name__ == "__main__":

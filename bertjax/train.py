@@ -10,7 +10,7 @@ _MAIN_KEYS = """
   bertjax train --config configs/laptop.py --config.data.corpus=corpus/
 
 configs, in configs/:
-  smoke.py              a trial of about a minute, which needs no corpus
+  smoke.py              a trial of under a minute, which needs no corpus
   laptop.py             a small model from your text, in about an hour on a CPU
   continue.py           a released model, trained further on your text
   base.py, large.py     the paper's two models

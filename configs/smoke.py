@@ -1,4 +1,4 @@
-"""Checks an installation: both phases, on English prose that ships with Python, in about a minute and with no download.
+"""Checks an installation: both phases, on English prose that ships with Python, in under a minute and with no download.
 
 python -m bertjax.train --config configs/smoke.py
 """

@@ -6,6 +6,7 @@ from typing import Any
 from bertjax.finetuning.simple_models import FROZEN_MODEL, TF_IDF
 from bertjax.tasks import outcomes
 from bertjax.tasks.predicting import Prediction
+from bertjax.tasks.search.pair_files import Lone
 from bertjax.tasks.search.searchers import BM25_NAME
 from bertjax.tasks.splits import Splits
 from bertjax.tasks.task import GUESS, INITIAL_MODEL, Task
@@ -13,7 +14,7 @@ from bertjax.tasks.task import GUESS, INITIAL_MODEL, Task
 ROUNDING = 1e-6  # Two dev scores that are this close are the same.
 TITLES = {GUESS: "a guess", TF_IDF: "TF-IDF", FROZEN_MODEL: "the frozen model"}
 _MADE_UP = (
-    "The dev queries are made up from the corpus, as in training, so they flatter this model and prove little. Only "
+    "The dev queries are made up from the documents, so they flatter this model and prove little. Only "
     "real ones can show that it helped: give 50 or more with their passages as --config.data.dev=FILE."
 )
 BySplit = Mapping[str, Sequence[Prediction]]
@@ -60,6 +61,7 @@ def search_verdict(
     `kept_start` says that the run exports the starting weights.
     """
     cases = data.scored("dev", data.cases["dev"])
+    is_made_up = data.is_made_up or isinstance(cases[0], Lone)  # A lone text's query is its first half.
 
     def compared(found: BySplit) -> outcomes.Outcomes:
         return task.compare(cases, data.scored("dev", found["dev"]), data.labels)
@@ -79,7 +81,7 @@ def search_verdict(
         sentences.append("This model is worse than the starting one, so use that as it is.")
     elif kept_start:
         sentences.append("Training did not help, so the model has the starting weights.")
-    elif data.is_made_up:
+    elif is_made_up:
         sentences.append(_MADE_UP)
     elif INITIAL_MODEL in leads:
         sentences.append("Training helped." if leads[INITIAL_MODEL].low > 0 else "Any gain may be luck.")
@@ -88,7 +90,7 @@ def search_verdict(
         "metric": metric,
         "score": score,
         "leads": {name: list(lead) for name, lead in leads.items()},
-        "made_up_queries": data.is_made_up,
+        "made_up_queries": is_made_up,
         "worse_than_start": bool(is_worse),
         "sentence": " ".join(sentences),
     }

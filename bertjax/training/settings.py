@@ -19,7 +19,7 @@ _ADJUSTABLE = (
     "attention_output_dropout_prob",
     "initializer_range",
 )
-_WIDE_ENOUGH_FOR_BFLOAT16 = 256  # A hidden size. Below it, casts take back most of what a CPU's products gain.
+_WIDE_ENOUGH_FOR_BFLOAT16 = 192  # A hidden size. Below it, casts take back most of what a CPU's products gain.
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -20,7 +21,9 @@ from bertjax.checking import against_cpu, devices, input_speed, results, storage
 from bertjax.errors import EXIT_RETRY, Outage
 from bertjax.model import attention
 from bertjax.model.config import Execution, ModelConfig
+from bertjax.pretraining import alternatives
 from bertjax.system import cli, files, lock
+from bertjax.training import compiler_options
 
 NAMES = [one.name for one in checking.CHECKS]
 DEVICE_CHECKS = ["devices", "hosts", "collective", "tpu_kernel", "gpu_kernel", "against_cpu"]
@@ -73,8 +76,9 @@ def test_it_passes_here_and_leaves_a_running_run_untouched(run_check, tmp_path, 
     assert code == 0 and set(found) >= set(names)
     if "step" in names:
         assert found.pop("input")["status"] in SOUND
-        for figure in ("GiB", "tokens/s", "MFU", "`plan` estimates"):
+        for figure in ("GiB", "tokens/s", "`plan` estimates"):
             assert found["step"]["detail"].count(figure) >= 2  # For each phase.
+        assert "MFU" not in found["step"]["detail"]  # A CPU has no peak.
     else:
         assert found.pop("input")["detail"].count("batches come") == 2
     assert set(statuses(found).values()) == {"pass"}
@@ -266,3 +270,15 @@ def test_the_report_replaces_no_other_kind_of_file(bucket, monkeypatch, capsys):
         assert cli.run(check.main, [f"--output={output}"]) == 1
         assert "left alone" in capsys.readouterr().err and file.read_text() == '{"steps": 1}'
     assert [cli.run(check.main, [f"--output={bucket.root}/check.json"]) for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.slow
+def test_the_step_is_timed_with_each_alternative_and_a_refusal_is_told(run_check, nano, tmp_path, monkeypatch):
+    monkeypatch.setattr(alternatives, "for_a_tpu", lambda mesh: [alternatives.OVERLAPPED, alternatives.ONE_HOT])
+    monkeypatch.setattr(
+        compiler_options, "for_step", lambda device, overlaps: {"xla_none": "true"} if overlaps else None
+    )
+    code, found = run_check(["step"], *nano, "--workdir", tmp_path / "run")
+    assert code == 0
+    assert re.search(r"Collectives: default [\d,.]+ ms, overlapped is refused.*xla_none", found["step"]["detail"])
+    assert re.search(r"gradient: scatter [\d,.]+ ms, one-hot [\d,.]+ ms", found["step"]["detail"])

@@ -67,6 +67,14 @@ def test_a_run_on_documents_learns_and_says_how_little_that_proves(start, corpus
 
 
 @pytest.mark.slow
+def test_a_dev_file_of_lone_texts_is_no_proof_either(start, corpus, tmp_path):
+    dev = search.write(tmp_path / "lone", dev=[{"text": text} for text in TEXTS[120:]]) / "dev.jsonl"
+    assert search.train(tmp_path / "run", "embed", start, corpus / "first.jsonl", epochs=2, data__dev=dev) == 0
+    verdict = files.read_json(tmp_path / "run/verdict.json")
+    assert verdict["made_up_queries"] and "Training helped" not in verdict["sentence"]
+
+
+@pytest.mark.slow
 def test_real_queries_judge_a_run_and_every_passage_is_trained_on(start, corpus, tmp_path, capsys):
     rng = random.Random(0)
     real = [{"query": " ".join(rng.sample(text.split(), 5)), "positive": text} for text in TEXTS[:80]]

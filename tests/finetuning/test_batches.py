@@ -39,3 +39,13 @@ def test_a_rare_long_batch_does_not_pad_a_whole_run():
     lengths = np.clip(np.random.default_rng(0).gamma(2, 6, 70_000).astype(int) + 2, 3, 66)  # Much like SST-2's.
     batches = Batches(numbered(lengths), BatchPlan(3 * len(lengths), 32, 0, 128))
     assert len(set(batches.row_counts(1))) == 2 and batches.fill(1) > 0.7
+
+
+def test_more_shapes_are_used_where_compiling_is_cheap_and_hold_the_same_items():
+    lengths = np.clip(np.random.default_rng(0).gamma(3, 10, 2000).astype(int), 3, 128)
+    plan = BatchPlan(3 * len(lengths), 32, 0, 768)
+    one, several = (Batches(numbered(lengths), plan._replace(tokens_per_compilation=cost)) for cost in (None, 5000))
+    assert len(set(one.row_counts(1))) == 1 < len(set(several.row_counts(1))) and several.fill(1) > one.fill(1) + 0.1
+    for padded, tight in zip(one.from_step(0, 1), several.from_step(0, 1), strict=True):
+        np.testing.assert_array_equal(padded["input_ids"][: len(tight["input_ids"])], tight["input_ids"])
+        assert padded["weights"].sum() == tight["weights"].sum()

@@ -53,6 +53,12 @@ def one_step(config, data=1, fsdp=1, model=1, accumulation=1, **execution):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{}, {"data": 2, "model": 2}])
+def test_the_embeddings_have_the_same_gradient_by_a_one_hot_product(mesh):
+    np.testing.assert_allclose(one_step(SMALL, one_hot_gradient=True, **mesh), one_step(SMALL), rtol=1e-5)
+
+
+@pytest.mark.slow
 def test_a_mesh_and_a_scan_change_nothing_beyond_rounding():
     np.testing.assert_allclose(one_step(EVERY_VARIANT, fsdp=2, model=2, scan=True), one_step(EVERY_VARIANT), rtol=1e-5)
 

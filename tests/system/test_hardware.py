@@ -15,7 +15,7 @@ from bertjax.system import hardware
 @pytest.mark.parametrize(
     ("flags", "width", "asked", "trains_in"),
     [
-        ("avx512_bf16 amx_bf16 amx_tile", 256, "auto", "bfloat16"),
+        ("avx512_bf16 amx_bf16 amx_tile", 192, "auto", "bfloat16"),
         ("avx512_bf16", 768, "auto", "bfloat16"),
         ("avx512_bf16", 768, "float32", "float32"),
         ("avx512_bf16", 128, "auto", "float32"),

@@ -1,5 +1,6 @@
 """The choice of attention. The interpreted GPU kernel stands in for a kernel of this platform, and no clock is read."""
 
+import dataclasses
 import logging
 
 import jax
@@ -54,6 +55,23 @@ def test_a_model_whose_attention_has_a_bias_gets_plain_attention_without_a_trial
     relative = ModelConfig(hidden_size=32, num_attention_heads=2, relative_attention="scalar")
     assert choose("auto", relative) == "plain" and not caplog.text
     assert choose("gpu", relative) == "plain" and "relative bias" in caplog.text
+
+
+def test_cudnn_is_tried_only_in_bfloat16_and_without_dropout(record, monkeypatch, caplog):
+    monkeypatch.setattr(autotune, "log", logging.getLogger(__name__))
+    monkeypatch.setattr(autotune, "_kernels", lambda platform: ["gpu", "cudnn"])
+    monkeypatch.setattr(autotune.AttentionTrial, "error", lambda trial, kernel: 0.0)
+    monkeypatch.setattr(autotune, "time_runs", lambda runs: {name: 1.0 / (1 + at) for at, name in enumerate(runs)})
+    mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "model": 1}, jax.devices()[:1])
+
+    def choose(requested, dropout, dtype):
+        record.unlink(missing_ok=True)
+        config = dataclasses.replace(CONFIG, attention_probs_dropout_prob=dropout)
+        return autotune.choose_attention(requested, config, Execution(dtype), mesh, 2, 12, record)
+
+    assert choose("auto", 0.0, "bfloat16") == "cudnn"
+    assert choose("auto", 0.1, "bfloat16") == choose("auto", 0.0, "float32") == "gpu" and not caplog.text
+    assert choose("cudnn", 0.1, "bfloat16") == "gpu" and "no dropout" in caplog.text
 
 
 def test_an_unknown_name_is_refused(choose):

@@ -53,7 +53,7 @@ class _Program(NamedTuple):
         )
 
 
-_FORWARD = Tiling(queries=64, keys=64, warps=4, stages=2)
+FORWARD = Tiling(queries=64, keys=64, warps=4, stages=2)
 _KEY_GRADS = Tiling(queries=64, keys=64, warps=4, stages=2)
 _QUERY_GRAD = Tiling(queries=64, keys=64, warps=4, stages=2)
 # The bytes of one token's head for which those tiles fit the 99 KiB of shared memory of an L4, an L40S or an A10.
@@ -71,7 +71,7 @@ def _for_heads_of(query: Any, tiling: Tiling) -> Tiling:
 
 
 def padded_shape(queries: int, keys: int, heads: int, size: int) -> tuple[int, int, int, int]:
-    tilings = (_FORWARD, _KEY_GRADS, _QUERY_GRAD)
+    tilings = (FORWARD, _KEY_GRADS, _QUERY_GRAD)
     query_tile, key_tile = max(tiling.queries for tiling in tilings), max(tiling.keys for tiling in tilings)
     return queries + -queries % query_tile, keys + -keys % key_tile, heads, max(pl.next_power_of_2(size), 16)
 
@@ -80,7 +80,7 @@ def forward(query: Any, key: Any, value: Any, pattern: Pattern, *, scale: float,
     rows, queries, heads, _ = query.shape
     by_query = jax.ShapeDtypeStruct((rows, heads, queries), jnp.float32)
     call = functools.partial(_call, pattern, [query, key, value], scale=scale, interpret=interpret)
-    return call(_forward, _FORWARD, holds_queries=True, outputs=[query, by_query, by_query])
+    return call(_forward, FORWARD, holds_queries=True, outputs=[query, by_query, by_query])
 
 
 def backward(

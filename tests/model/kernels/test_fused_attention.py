@@ -82,6 +82,55 @@ def test_bands_agree_with_other_windows_and_on_a_mesh(settings):
         assert_agrees("plain", arguments)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"keys": 1100}, id="dropout and packing"),
+        pytest.param({"keys": 1030, "queries": 77, "heads": 3, "window": 99, "causal": True}, id="few queries"),
+        pytest.param({"keys": 1024, "queries": 300, "rate": 0.0, "packed": False}, id="bare", marks=slow),
+    ],
+)
+def test_a_cpus_tiles_agree_with_plain_attention(settings):
+    assert_agrees(attention.IN_TILES, problem(size=16, **settings))
+
+
+@slow
+def test_a_cpus_tiles_agree_in_bfloat16_on_a_mesh():
+    with jax.set_mesh(sharding.make_mesh({"data": 2, "fsdp": 1, "model": 2})):
+        assert_agrees(attention.IN_TILES, problem(keys=1024, heads=4, dtype="bfloat16"), tolerance=0.02)
+
+
+@pytest.mark.parametrize("settings", [{"keys": 61, "queries": 13, "causal": True}, {"window": 9}])
+def test_cudnn_is_given_a_mask_under_which_it_agrees_with_plain_attention(settings, monkeypatch):
+    """XLA's implementation of the same function stands in for cuDNN."""
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *arrays, implementation, **rest: real(*arrays, **rest))
+    arguments = problem(rate=0.0, **settings)
+    (output, ceiling, *grads), (plain, highest, *plain_grads) = (
+        output_and_gradients(name, *arguments) for name in (attention.CUDNN, None)
+    )
+    for found, expected in zip([output, *grads], [plain, *plain_grads], strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert np.all(highest - 1e-4 <= ceiling) and np.all(ceiling <= highest + np.log(128))
+    with pytest.raises(NotImplementedError, match="dropout"):
+        output_and_gradients(attention.CUDNN, *problem())
+
+
+def test_padding_at_a_rows_end_does_not_join_its_examples_tiles(monkeypatch):
+    examples = np.repeat([[1, 2, 3, 4, 0]], [256, 256, 256, 200, 56], axis=1)
+    inputs, pattern, _ = problem(rows=1, keys=1024, rate=0.0)
+    pattern = pattern.replace(query_examples=np.maximum(examples, 1), key_examples=examples)
+    seen = []
+
+    def watched(kernel, scale, query, key, value, pattern):
+        seen.append(pattern)
+        return query, query[..., 0].mT
+
+    monkeypatch.setattr(fused_attention, "_fused", watched)
+    attention.attend(*inputs, pattern, "gpu")
+    np.testing.assert_array_equal(tiles.needed(*seen, 256, 256)[0], np.eye(4, dtype=bool))
+
+
 def test_modernberts_window_computes_a_thirtieth_of_the_scores_of_a_long_row():
     inputs, pattern, _ = problem(rows=1, keys=8192, heads=1, rate=0.0, window=64, every_place=True)
     lowered = jax.jit(attention.attend, static_argnums=4).lower(*inputs, pattern, "plain")
