@@ -197,7 +197,11 @@ class _Loop:
             return
         following = next((stage for stage in self.job.stages if stage.stop > running.stop), None)
         if following and following.prepare:
+            jax.block_until_ready(self.state)  # It may time candidates on the devices.
+            paused = time.monotonic()
             following.prepare()
+            running.progress.leave_out(time.monotonic() - paused)
+            self.interruptions.moved()
 
     def _queue_step(self, running: _Running, fetched: Fetched) -> None:
         self.workdir.held.check()

@@ -275,9 +275,7 @@ def test_the_report_replaces_no_other_kind_of_file(bucket, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_step_is_timed_with_each_alternative_and_a_refusal_is_told(run_check, nano, tmp_path, monkeypatch):
     monkeypatch.setattr(alternatives, "for_a_tpu", lambda mesh: [alternatives.OVERLAPPED, alternatives.ONE_HOT])
-    monkeypatch.setattr(
-        compiler_options, "for_step", lambda device, overlaps: {"xla_none": "true"} if overlaps else None
-    )
+    monkeypatch.setattr(compiler_options, "for_step", lambda device, on: {"xla_none": "true"} if on else None)
     code, found = run_check(["step"], *nano, "--workdir", tmp_path / "run")
     assert code == 0
     assert re.search(r"Collectives: default [\d,.]+ ms, overlapped is refused.*xla_none", found["step"]["detail"])

@@ -62,9 +62,7 @@ def test_a_faster_alternative_is_taken_and_one_that_the_compiler_refuses_is_not(
     nano, nano_finished, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(alternatives, "for_a_tpu", lambda mesh: [alternatives.OVERLAPPED, alternatives.ONE_HOT])
-    monkeypatch.setattr(
-        compiler_options, "for_step", lambda device, overlaps: {"xla_none": "true"} if overlaps else None
-    )
+    monkeypatch.setattr(compiler_options, "for_step", lambda device, on: {"xla_none": "true"} if on else None)
     monkeypatch.setattr(autotune, "time_runs", lambda runs: {"scatter": 1.0, "one-hot": 0.9})
     monkeypatch.setattr(placement, "_SECONDS_TO_REPAY_TRIALS", 0)
     assert train(nano, tmp_path) == ["one-hot"]
