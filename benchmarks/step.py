@@ -49,7 +49,7 @@ def make_rows(config: ModelConfig, length: int, pack: bool) -> packing.Rows:
     BERT gets sentence pairs. ModernBERT, which has no token types, gets single spans and its own masking rate.
     """
     rng = np.random.default_rng(0)
-    per_document = np.ceil(rng.lognormal(3.5, 0.5, 4000)).astype(int)
+    per_document = np.ceil(rng.lognormal(3.5, 0.5, 4000 * max(length // 1024, 1))).astype(int)
     starts = np.cumsum([0, *np.ceil(rng.lognormal(3.15, 0.55, per_document.sum())).astype(int)])
     ends = np.cumsum(per_document)
     tokens = rng.integers(len(SPECIAL_TOKENS), config.vocab_size, starts[-1], np.int32)

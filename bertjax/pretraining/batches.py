@@ -25,7 +25,7 @@ from bertjax.text.tokenizer import Tokenizer
 
 # Goes up whenever the same store, config and step give another batch of text. A run that has none stored began with 1.
 ORDER_VERSION = 2
-_TOKENS_TO_REPAY_TENSORFLOW = 1 << 25  # One thread builds as many in the seconds that TensorFlow takes to load.
+_TOKENS_TO_REPAY_TENSORFLOW = 1 << 25  # For fewer, one thread is enough, and TensorFlow takes seconds to load.
 _FEWEST_EVAL_ROWS = 128
 _SOURCES_NAMED_IN_FULL = 3  # In an index's name, as the first release named them. More are hashed.
 _HELD_OUT_TOKENS, _PASSAGE_TOKENS = 1 << 15, 512  # Of the sample of held-out text, and of each of its passages.

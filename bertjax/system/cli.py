@@ -13,7 +13,7 @@ from bertjax.system import progress, runtime
 
 Main = Callable[[Sequence[str] | None], None]
 
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # At Python's default, importing and tracing spend a fifth of their time there.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Importing and tracing make very many, and little garbage.
 
 
 def run(main: Main, argv: Sequence[str] | None = None) -> int:

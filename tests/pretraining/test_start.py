@@ -15,12 +15,12 @@ from bertjax.system import cli
 
 compiled, found = [], []
 
-def note(event, seconds, fun_name=""):
+def note(event, seconds, fun_name="", **_):
     if event.endswith("backend_compile_duration") and "train_step" in fun_name:
         compiled.append(threading.current_thread() is threading.main_thread())
 
 jax.monitoring.register_event_duration_secs_listener(note)
-jax.monitoring.register_event_listener(lambda event: found.append(event.endswith("cache_hits")))
+jax.monitoring.register_event_listener(lambda event, **_: found.append(event.endswith("cache_hits")))
 assert cli.run(train.main, sys.argv[1:]) == 0
 heavy = sorted({"tensorflow", "torch"} & sys.modules.keys())
 print(json.dumps({"on the main thread": compiled, "found in the cache": sum(found), "loaded": heavy}))
