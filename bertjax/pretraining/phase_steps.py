@@ -31,7 +31,7 @@ def argument_shapes(phase: Phase, mesh: Mesh) -> tuple[Any, ...]:
         for name, (width, dtype) in phase.rows.shapes().items()
     }
     requests = jax.ShapeDtypeStruct((mesh.size,), np.int32, sharding=interruptions.request_sharding(mesh))
-    return state_shapes, batch, step.Controls(np.int32(0), np.float32(0), np.uint32(0), requests)
+    return state_shapes, batch, step.Controls.of(0, 0.0, 0, requests)
 
 
 class PhaseSteps:

@@ -61,9 +61,12 @@ class Placement:
         """Times the kinds of attention; and the `alternatives`, in a phase that repays their compilation."""
         execution = self.execution.with_attention(self._attention(phase, record))
         candidates = [alternatives.UNROLLED] if self._might_unroll(phase) else []
-        candidates += alternatives.for_a_tpu(self.mesh) if tries_alternatives else []
-        for alternative in candidates if candidates and self._repays_trials(phase) else ():
-            rows = self._micro_batch_rows(phase)
+        if tries_alternatives:
+            candidates += alternatives.for_a_tpu(self.mesh)
+        if not (candidates and self._repays_trials(phase)):
+            return execution
+        rows = self._micro_batch_rows(phase)
+        for alternative in candidates:
             execution = alternatives.faster(alternative, phase, execution, self.mesh, rows, record)
         return execution
 

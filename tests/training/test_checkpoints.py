@@ -1,4 +1,3 @@
-import itertools
 import os
 import shutil
 import signal
@@ -41,12 +40,12 @@ def test_with_every_checkpoint_damaged_the_run_does_not_quietly_start_again(nano
 
 
 def test_checkpoints_come_by_the_clock_and_by_sigterm_and_follow_the_retention_rule(nano, tmp_path, monkeypatch):
-    controls_of, calls = loop.Controls.of, itertools.count(1)
+    controls_of = loop.Controls.of
 
-    def stop_at_seven(*arguments):
-        if next(calls) == 7:
+    def stop_at_seven(done, *rest):
+        if done + 1 == 7:
             signal.raise_signal(signal.SIGTERM)
-        return controls_of(*arguments)
+        return controls_of(done, *rest)
 
     monkeypatch.setattr(loop.Controls, "of", stop_at_seven)
     flags = ["checkpoint_every=0", "checkpoint_minutes=1e-9", "keep_checkpoints=2", "keep_every=2"]
