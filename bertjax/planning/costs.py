@@ -90,9 +90,8 @@ def estimate(
     phase: Phase, execution: Execution, machines: Machines, mesh: Mapping[str, int], run: RunSettings, mfu: float
 ) -> Cost:
     networks = [one.model for one in phase.objective.passes]
-    execution = execution.with_attention(
-        {network: autotune.expected_attention(run.attention, network, machines.platform) for network in networks}
-    )
+    expected = functools.partial(autotune.expected_attention, dtype=execution.dtype, platform=machines.platform)
+    execution = execution.with_attention({network: expected(run.attention, network) for network in networks})
     accumulation = phase.accumulation(run.accumulation, execution, mesh, machines.device.memory)
     flops = phase.step_flops()
     return Cost(

@@ -26,7 +26,7 @@ from bertjax.training import sharding
 if TYPE_CHECKING:  # `check` tries the kernels where only JAX and Flax are installed, and `files` needs more.
     from bertjax.system import files
 
-# What `choose` may be asked for. A kernel is named after the platform that it runs on.
+# What `choose_attention` may be asked for. A kernel is named after the platform that it runs on.
 NAMES = ("auto", "plain", attention.DROPOUT_APART, attention.IN_TILES, attention.CUDNN, *attention.KERNELS)
 
 # Of the error's norm over the result's. Accelerators round the operands of float32 products too, so one bound serves
@@ -57,24 +57,15 @@ def choose_attention(
     if requested in (attention.DROPOUT_APART, attention.IN_TILES):
         return requested
     device = mesh.local_devices[0]
-    kernels = _kernels(device.platform)
-    if requested not in ("auto", "plain", *kernels):
-        log.warning("attention=%r does not run on a %s, so plain attention is used.", requested, device.device_kind)
+    obstacle_to = functools.partial(_obstacle, config=config, dtype=execution.dtype, platform=device.platform)
+    if obstacle := obstacle_to(requested):
+        log.warning("attention=%r %s, so another is chosen.", requested, obstacle)
+        requested = "auto"
+    if requested == "plain":
         return "plain"
-    if requested == "auto" and device.platform == "cpu" and length >= attention.TILED_FROM:
-        return attention.IN_TILES  # Not timed, so that a CPU's run always gives the same bits.
-    if requested == "plain" or not kernels:
-        return "plain"
-    if config.has_attention_bias:
-        if requested != "auto":
-            log.warning("attention=%r cannot add this model's relative bias, so plain attention is used.", requested)
-        return "plain"
-
-    if config.attention_probs_dropout_prob or execution.dtype != "bfloat16":
-        kernels = [name for name in kernels if name != attention.CUDNN]
-        if requested == attention.CUDNN:
-            log.warning("attention=%r needs bfloat16 and no dropout in attention, so another is chosen.", requested)
-            requested = "auto"
+    kernels = [name for name in _kernels(device.platform) if not obstacle_to(name)]
+    if not kernels:  # Nothing is timed, so a CPU's run always gives the same bits.
+        return execution.attention
 
     shape = AttentionShape(
         rows // sharding.replicas(mesh.shape), length, config.num_attention_heads // mesh.shape["model"]
@@ -82,7 +73,7 @@ def choose_attention(
     heads = f"{shape.heads} heads of {config.head_size}"
     setting = f"{device.device_kind}, {execution.dtype}, {shape.rows} rows of {length}, {heads}"
     if requested == "auto":
-        requested = recall(record, setting, NAMES) or requested
+        requested = recall(record, setting, [name for name in NAMES if not obstacle_to(name)]) or requested
     if requested == "plain":
         return "plain"
 
@@ -109,10 +100,9 @@ def choose_attention(
     return chosen
 
 
-def expected_attention(requested: str, config: ModelConfig, platform: str) -> str:
-    """What a plan counts on `choose` to give. "auto" may end with plain attention, which needs the most memory."""
-    is_usable_kernel = requested in _kernels(platform) and not config.has_attention_bias
-    return requested if is_usable_kernel or requested in (attention.DROPOUT_APART, attention.IN_TILES) else "plain"
+def expected_attention(requested: str, config: ModelConfig, dtype: str, platform: str) -> str:
+    """What a plan counts on `choose_attention` to give. "auto" may end with plain, which needs the most memory."""
+    return "plain" if requested == "auto" or _obstacle(requested, config, dtype, platform) else requested
 
 
 class AttentionShape(NamedTuple):
@@ -224,6 +214,19 @@ def on_slowest_host(seconds: dict[str, float]) -> dict[str, float]:
 
 def _kernels(platform: str) -> list[str]:
     return {"tpu": ["tpu"], "gpu": ["gpu", attention.CUDNN]}.get(platform, [])
+
+
+def _obstacle(name: str, config: ModelConfig, dtype: str, platform: str) -> str | None:
+    """Says why an implementation cannot serve this model here, if it cannot."""
+    if name not in (attention.CUDNN, *attention.KERNELS):
+        return None
+    if name not in _kernels(platform):
+        return f"does not run on a {platform}"
+    if config.has_attention_bias:
+        return "cannot add this model's relative bias"
+    if name == attention.CUDNN and (config.attention_probs_dropout_prob or dtype != "bfloat16"):
+        return "needs bfloat16 and no dropout in attention"
+    return None
 
 
 def _working_trials(kernels: list[str], trial: AttentionTrial) -> Runs:

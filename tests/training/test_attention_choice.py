@@ -6,7 +6,7 @@ import logging
 import jax
 import pytest
 import support
-from support import objectives
+from support import objectives, programs
 
 from bertjax.config import pretraining
 from bertjax.errors import UserError
@@ -72,6 +72,26 @@ def test_cudnn_is_tried_only_in_bfloat16_and_without_dropout(record, monkeypatch
     assert choose("auto", 0.0, "bfloat16") == "cudnn"
     assert choose("auto", 0.1, "bfloat16") == choose("auto", 0.0, "float32") == "gpu" and not caplog.text
     assert choose("cudnn", 0.1, "bfloat16") == "gpu" and "no dropout" in caplog.text
+
+    # A teacher and its student may have one shape, and dropout in only one of them.
+    assert choose("auto", 0.0, "bfloat16") == "cudnn"
+    assert autotune.choose_attention("auto", CONFIG, Execution("bfloat16"), mesh, 2, 12, record) == "gpu"
+
+
+@pytest.mark.parametrize(
+    ("dropout", "dtype", "expected"),
+    [(0.0, "bfloat16", "cudnn"), (0.1, "bfloat16", "plain"), (0.0, "float32", "plain")],
+)
+def test_a_plan_counts_on_cudnn_only_where_a_run_would_take_it(dropout, dtype, expected):
+    config = dataclasses.replace(CONFIG, attention_probs_dropout_prob=dropout)
+    assert autotune.expected_attention("cudnn", config, dtype, "gpu") == expected
+    assert autotune.expected_attention("cudnn", config, dtype, "tpu") == "plain"
+
+
+def test_a_cpu_keeps_its_tiles(record):
+    run, _ = programs.stock_phases("modern_base")
+    mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "model": 1}, jax.devices()[:1])
+    assert autotune.choose_attention("auto", CONFIG, run.execution("cpu"), mesh, 2, 2048, record) == "tiles"
 
 
 def test_an_unknown_name_is_refused(choose):

@@ -142,9 +142,8 @@ def _key_grads(program: _Program, pattern: Pattern, inputs: list[Any], key_grad:
         weights = jnp.where(_visible(pattern, about_queries, about_keys), weights, 0)
         kept = _kept(pattern, about_queries, about_keys, weights)
         score_grads = kept * _dot(values, incoming.T) - weights * means[at][None, :]
-        return key_sum + _dot(score_grads.astype(key.dtype), queries), value_sum + _dot(
-            kept.astype(key.dtype), incoming
-        )
+        key_sum += _dot(score_grads.astype(key.dtype), queries)
+        return key_sum, value_sum + _dot(kept.astype(key.dtype), incoming)
 
     zeros = jnp.zeros(keys.shape, jnp.float32)
     key_sum, value_sum = program.sweep(add_queries, (zeros, zeros))
