@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from bertjax.model import attention, dropout, readings, relative
 from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
-from bertjax.model.layers import ACTIVATE, Batch, Dense, Norm, dense, gather
+from bertjax.model.layers import ACTIVATE, Batch, Dense, Norm, dense, gather, output_scale
 from bertjax.model.pattern import Pattern
 from bertjax.model.products import stored_for_backward
 
@@ -55,7 +55,8 @@ class Block(nn.Module):
         config, dtype = self.config, self.execution.dtype
 
         def layer(name: str, width: int = config.hidden_size) -> Dense:
-            return dense(config, width, dtype, name, config.has_bias(name))
+            scale = output_scale(config) if name.endswith("output") else 1.0
+            return dense(config, width, dtype, name, config.has_bias(name), scale)
 
         self.query = layer("query")
         self.key = layer("key", config.key_value_width)

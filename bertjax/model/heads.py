@@ -10,7 +10,7 @@ from bertjax.model import products
 from bertjax.model.axes import constrain
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import Encoder
-from bertjax.model.layers import ACTIVATE, Batch, Norm, dense, random_normal
+from bertjax.model.layers import ACTIVATE, Batch, Norm, dense, output_scale, random_normal
 
 
 class Transform(nn.Module):
@@ -22,7 +22,7 @@ class Transform(nn.Module):
     @nn.compact
     def __call__(self, hidden: jax.Array) -> jax.Array:
         config, dtype = self.config, self.execution.dtype
-        hidden = dense(config, config.embedding_width, dtype, "dense")(hidden)
+        hidden = dense(config, config.embedding_width, dtype, "dense", scale=output_scale(config))(hidden)
         hidden = ACTIVATE[config.hidden_act](hidden)
         return Norm(config, dtype, config.embedding_width, name="norm")(hidden)
 

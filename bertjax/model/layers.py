@@ -83,13 +83,21 @@ class Dense(nn.Module):
         return (product.astype(jnp.float32) + bias).astype(self.dtype)
 
 
-def dense(config: ModelConfig, width: int, dtype: str, name: str, use_bias: bool | None = None) -> Dense:
+def output_scale(config: ModelConfig) -> float:
+    """Returns the share of `initializer_range` at which a block's two outputs and the head's transform start.
+
+    With pre-norm, nothing else keeps the residual's size level. The head is as in ModernBERT, and learns sooner.
+    """
+    return (2 * config.num_hidden_layers) ** -0.5 if config.pre_norm else 1.0
+
+
+def dense(
+    config: ModelConfig, width: int, dtype: str, name: str, use_bias: bool | None = None, scale: float = 1.0
+) -> Dense:
     """A dense layer to `width` features, which has a bias if the config says so, unless `use_bias` decides."""
     if use_bias is None:
         use_bias = config.use_bias
-    joins_residual = config.pre_norm and name.endswith("output")  # Nothing else keeps its size level.
-    kernel_init = random_normal(config, (2 * config.num_hidden_layers) ** -0.5 if joins_residual else 1.0)
-    return Dense(width, dtype, use_bias, kernel_init, name=name)
+    return Dense(width, dtype, use_bias, random_normal(config, scale), name=name)
 
 
 class Norm(nn.Module):

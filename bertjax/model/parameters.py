@@ -35,6 +35,7 @@ from flax import traverse_util
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.model.encoder import INPUTS
 from bertjax.model.heads import PreTraining
+from bertjax.model.layers import output_scale
 
 Params = dict[str, Any]
 
@@ -94,8 +95,8 @@ def initialize(shapes: Params, config: ModelConfig, seed: int) -> Params:
         values *= config.initializer_range
         if name.endswith(_BY_VOCABULARY):
             values[config.vocab_size :] = 0
-        if config.pre_norm and name.endswith("output/kernel"):  # Nothing else keeps the residual's size level.
-            values /= math.sqrt(2 * config.num_hidden_layers)
+        if name.endswith(("output/kernel", "transform/dense/kernel")):
+            values *= output_scale(config)
         return values
 
     return unflatten({name: draw(name, leaf.shape) for name, leaf in flatten(shapes).items()})

@@ -179,6 +179,18 @@ def test_an_export_gives_the_same_logits_and_comes_back_from_transformers(make, 
     assert_same(loader.load(tmp_path / "again"), bundle)
 
 
+@pytest.mark.slow
+def test_a_new_modernbert_starts_from_weights_as_large_as_those_of_transformers(make, tmp_path):
+    huggingface.save(make(("transform", "masked_lm"), modern=True, hidden_size=64, num_hidden_layers=3), tmp_path)
+    transformers.set_seed(0)
+    config = transformers.AutoConfig.from_pretrained(tmp_path, initializer_cutoff_factor=2.0)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path)
+    theirs = loader.load(tmp_path)
+    ours = parameters.flatten(parameters.initialize(theirs.params, theirs.config, seed=0))
+    for name, values in parameters.flatten(theirs.params).items():
+        assert ours[name].std() == pytest.approx(values.std(), rel=0.1), name
+
+
 @pytest.mark.parametrize("modern", [False, True], ids=["bert", "modern"])
 @pytest.mark.parametrize("kind", ["classification", "choice", "tagging", "span"])
 def test_task_heads_mean_the_same_in_transformers(make, assert_same, edit_json, tmp_path, kind, modern):
