@@ -3,7 +3,6 @@
 import json
 import random
 
-import numpy as np
 import pytest
 import support
 from support import toy_tokenizer
@@ -91,4 +90,6 @@ def test_it_fine_tunes_on_tags(pretrained, tmp_path):
     (tmp_path / "tags.conll").write_text("\n".join(lines))
     model = fine_tune("conll", tmp_path / "run", pretrained[0], **{"data.path": tmp_path / "tags.conll"})
     (result,) = model.tag(f"{support.WORDS[9]}s {NAMES[0]}s {support.WORDS[10]}s")
-    np.testing.assert_equal(result["entities"], [{"type": "NAME", "text": f"{NAMES[0]}s", "start": 5, "end": 9}])
+    (entity,) = result["entities"]
+    assert entity.pop("probability") > 0.9
+    assert entity == {"type": "NAME", "text": f"{NAMES[0]}s", "start": 5, "end": 9}

@@ -166,7 +166,7 @@ def held_out_rows(keys, workdir):
     inputs = open_inputs(settings, Workdir(support.path(workdir)), weights=False)
     fingerprints = support.store.fingerprints(inputs.store, inputs.sources)
     phases = recipe.build(inputs.settings, inputs.model)
-    first, _ = batches.open_feeds(inputs, fingerprints, inputs.tokenizer, phases, None)
+    first, _ = batches.open_feeds(inputs, fingerprints, inputs.tokenizer, phases, None, once_tokenised=lambda: None)
     return first.held_out()["eval"]
 
 
@@ -192,7 +192,7 @@ def their_loss(model, rows):
     ids=["roberta", "modernbert"],
 )
 def test_continuing_starts_at_transformers_loss_and_lowers_it(name, rate, shared, tmp_path):
-    keys = {"init": name, "data.corpus": shared / "data/books", "masking.rate": rate}
+    keys = {"init": name, "data.corpus": shared / "data/books", "masking.rate": rate, "keep_best": False}
     keys |= {"steps": 8, "batch_size": 8, "phases.1.length": 128, "data.eval_rows": 16, "data.parallel": False}
     # So few rows at the usual rate would add more noise than they teach.
     keys |= {"learning_rate": 5e-6, "optimizer.name": "bert_adam", "optimizer.beta2": 0.999}
