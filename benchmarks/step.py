@@ -4,7 +4,7 @@
 
 Every contender trains the same model on the same stream of examples, with the recipe's dropout, gradient clipping and
 the optimizer. Each has its own process, and they take turns. It needs no network. `--model modern` is modern_base.py.
-With bfloat16 units, add `--precisions float32 bfloat16`: each side then counts in its faster one.
+With bfloat16 units, add `--precisions float32 bfloat16`: the peer then counts in its faster one.
 """
 
 import argparse
@@ -153,7 +153,7 @@ def compare(flags: argparse.Namespace, config: ModelConfig, workers: dict[Any, W
     on_cpu = flags.device == "cpu"
     steps, warm_up = flags.steps or (1 if on_cpu else 5), 0 if on_cpu else 1
     seconds: dict[Entry, list[float]] = {entry: [] for entry in entries}
-    ceilings = dict.fromkeys(flags.precisions, 0.0)
+    ceilings = {precision: 0.0 for _, precision in workers}
     for number in range(flags.rounds):
         for entry in entries:
             seconds[entry].append(turn(entry, number, steps, warm_up))
@@ -178,27 +178,20 @@ def compare(flags: argparse.Namespace, config: ModelConfig, workers: dict[Any, W
             f"{f'{flops / peak:.1%}' if peak else '':>8}{flops / ceiling:11.1%}{memory / 2**30:10.1f}"
         )
     print_ratios({entry: tokens for entry, (tokens, _) in speeds.items()})
-    if len(flags.precisions) > 1:
-        print("In float32 alone:")
-        print_ratios({entry: tokens for entry, (tokens, _) in speeds.items() if entry.precision == "float32"})
     if flags.profile:
         print(ours.ask("profile"))
 
 
 def print_ratios(tokens_a_second: dict[Entry, np.ndarray]) -> None:
-    """Each side's fastest entry against the other's, round by round."""
-
-    def fastest(names: tuple[str, ...], pool: str) -> Entry | None:
-        candidates = (entry for entry in tokens_a_second if entry.name in names and entry.pool == pool)
-        return max(candidates, key=lambda entry: np.median(tokens_a_second[entry]), default=None)
-
+    """Each of our entries against the fastest tuned peer and the fastest stock one, round by round."""
     for label, names in (("tuned", ("eager", "compiled")), ("stock", ("stock",))):
-        peer = fastest(names, "unpacked")
-        for pool in ("packed", "unpacked"):
-            ours = fastest(("bertjax",), pool)
-            if peer and ours:
-                ratio = ratios.describe(tokens_a_second[ours] / tokens_a_second[peer])
-                print(f"{pool}, {ours.precision}, against {label} ({peer.name}, {peer.precision}): {ratio}")
+        peers = [entry for entry in tokens_a_second if entry.name in names]
+        if not peers:
+            continue
+        peer = max(peers, key=lambda entry: np.median(tokens_a_second[entry]))
+        for ours in (entry for entry in tokens_a_second if entry.name == "bertjax"):
+            ratio = ratios.describe(tokens_a_second[ours] / tokens_a_second[peer])
+            print(f"{ours.pool}, {ours.precision}, against {label} ({peer.name}, {peer.precision}): {ratio}")
 
 
 def main() -> None:
@@ -211,6 +204,7 @@ def main() -> None:
     parser.add_argument(
         "--precisions", nargs="+", choices=PRECISIONS, help="default: float32 on a CPU, and otherwise bfloat16"
     )
+    parser.add_argument("--peer-precisions", nargs="+", choices=PRECISIONS, help="default: the same")
     parser.add_argument("--attention", default="auto", help="as the config key")
     parser.add_argument(
         "--peers", nargs="*", choices=PEERS, default=PEERS, help="eager and compiled are the tuned ones"
@@ -238,6 +232,7 @@ def main() -> None:
         workers["bertjax", precision] = Worker(
             "bertjax", clock, config, precision, first, flags.attention, flags.accumulation
         )
+    for precision in flags.peer_precisions or flags.precisions:
         for name in flags.peers if flags.device != "tpu" else ():
             workers[name, precision] = Worker("torch", clock, config, precision, name, flags.device)
     try:
