@@ -86,7 +86,7 @@ class Dense(nn.Module):
 def output_scale(config: ModelConfig) -> float:
     """Returns the share of `initializer_range` at which a block's two outputs and the head's transform start.
 
-    With pre-norm, nothing else keeps the residual's size level. The head is as in ModernBERT, and learns sooner.
+    With pre-norm, nothing else keeps the residual's size level. The head follows ModernBERT's.
     """
     return (2 * config.num_hidden_layers) ** -0.5 if config.pre_norm else 1.0
 
