@@ -15,7 +15,7 @@ from bertjax.data import rows
 from bertjax.data.rows import Layout
 from bertjax.errors import UserError
 from bertjax.interop.bundle import Bundle, Embedding
-from bertjax.model import attention, parameters
+from bertjax.model import parameters
 from bertjax.model.axes import MESH_AXES
 from bertjax.model.config import Execution, Head, HeadOptions
 from bertjax.model.layers import Batch
@@ -150,12 +150,12 @@ class Network:
         if mesh is None:
             mesh = sharding.make_mesh(dict.fromkeys(MESH_AXES, 1), jax.local_devices()[:1])
         self.config = bundle.config
-        on_a_cpu = jax.default_backend() == "cpu"
-        self.execution = Execution(dtype, attention.IN_TILES if on_a_cpu else "plain", scan=True)
+        platform = jax.default_backend()
+        self.execution = Execution(dtype, Execution.on(platform).attention, scan=True)
         padded = parameters.resize_vocabulary(bundle.params, self.config.padded_vocab_size)
         cast = sharding.with_layer_kernels_as(padded, dtype)  # Here, or every batch would do it again.
         self.params = jax.device_put(cast, sharding.tree_shardings(cast, mesh))
-        self.batch_tokens = 1024 if on_a_cpu else 8192  # For each device.
+        self.batch_tokens = 1024 if platform == "cpu" else 8192  # For each device.
         self._runner = Runner(mesh, dtype, exact=dtype == "float32", meanwhile=meanwhile)
         self._replicas = sharding.replicas(mesh.shape)
         self._pieces = len(bundle.tokenizer)

@@ -192,8 +192,9 @@ class Execution:
         """The defaults for "cpu", "gpu" or "tpu"."""
         if precision == "auto":
             precision = "float32" if platform == "cpu" else "bfloat16"
+        attention = "tiles" if platform == "cpu" else "plain"  # An accelerator's kernels have to be tried first.
         # A scan copies all that it stores for the backward pass. Only the TPU's compiler is slow enough to need one.
-        return cls(dtype=precision, remat=remat, scan=platform == "tpu", platform=platform)
+        return cls(dtype=precision, attention=attention, remat=remat, scan=platform == "tpu", platform=platform)
 
     def with_attention(self, by_network: Mapping[ModelConfig, str]) -> "Execution":
         """Gives each network its own attention. The first one's also serves any that is not named."""

@@ -72,8 +72,10 @@ def choose_attention(
     )
     heads = f"{shape.heads} heads of {config.head_size}"
     setting = f"{device.device_kind}, {execution.dtype}, {shape.rows} rows of {length}, {heads}"
+    if not config.attention_probs_dropout_prob:  # It changes which kernels can serve, and how fast they are.
+        setting += ", no dropout"
     if requested == "auto":
-        requested = recall(record, setting, [name for name in NAMES if not obstacle_to(name)]) or requested
+        requested = recall(record, setting, NAMES) or requested
     if requested == "plain":
         return "plain"
 

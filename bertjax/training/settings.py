@@ -57,8 +57,8 @@ class RunSettings:
         if precision == "auto" and platform == "cpu" and _bfloat16_pays_on_this_cpu(trained):
             precision = "bfloat16"
         execution = Execution.on(platform, precision, self.remat)
-        if platform == "cpu" and self.attention in ("auto", attention.IN_TILES):
-            execution = dataclasses.replace(execution, attention=attention.IN_TILES)
+        if self.attention in ("plain", attention.DROPOUT_APART):
+            execution = dataclasses.replace(execution, attention="plain")
         return execution if self.layers == "auto" else dataclasses.replace(execution, scan=self.layers == "scanned")
 
 

@@ -76,6 +76,7 @@ def test_cudnn_is_tried_only_in_bfloat16_and_without_dropout(record, monkeypatch
     # A teacher and its student may have one shape, and dropout in only one of them.
     assert choose("auto", 0.0, "bfloat16") == "cudnn"
     assert autotune.choose_attention("auto", CONFIG, Execution("bfloat16"), mesh, 2, 12, record) == "gpu"
+    assert sorted(files.read_json(record).values()) == ["cudnn", "gpu"]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,9 @@ def test_a_plan_counts_on_cudnn_only_where_a_run_would_take_it(dropout, dtype, e
 def test_a_cpu_keeps_its_tiles(record):
     run, _ = programs.stock_phases("modern_base")
     mesh = sharding.make_mesh({"data": 1, "fsdp": 1, "model": 1}, jax.devices()[:1])
-    assert autotune.choose_attention("auto", CONFIG, run.execution("cpu"), mesh, 2, 2048, record) == "tiles"
+    for execution in (run.execution("cpu"), Execution.on("cpu")):
+        assert autotune.choose_attention("auto", CONFIG, execution, mesh, 2, 2048, record) == attention.IN_TILES
+    assert dataclasses.replace(run, attention="plain").execution("cpu").attention == "plain"
 
 
 def test_an_unknown_name_is_refused(choose):
