@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bertjax.config import common, pretraining_defaults
 from bertjax.model import axes, parameters, products
 from bertjax.model.config import Execution, ModelConfig
 from bertjax.objectives import masked_lm
@@ -41,8 +40,7 @@ class Contender:
     ):
         self.device = jax.local_devices()[0]
         self.mesh = mesh = sharding.make_mesh(dict.fromkeys(axes.MESH_AXES, 1), [self.device])
-        settings = common.run_settings(pretraining_defaults())
-        execution = dataclasses.replace(settings, precision=precision).execution(self.device.platform)
+        execution = Execution.on(self.device.platform, precision)
         count, length = rows["input_ids"].shape
         shape = step_cost.BatchShape(count, length, rows["masked_positions"].shape[1])
         candidates = {parts: shape for parts in range(1, count + 1) if count % parts == 0}
