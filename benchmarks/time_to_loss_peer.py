@@ -46,13 +46,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--optimizer", choices=("adamw", "muon"), required=True)
     parser.add_argument("--rate", type=float, required=True)
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), required=True)
+    parser.add_argument("--seed", type=int, required=True)
     flags = parser.parse_args()
     process.keep_freed_memory()  # Before PyTorch starts its threads.
 
     import torch
     import transformers
 
-    transformers.set_seed(0)
+    transformers.set_seed(flags.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(flags.like)
     texts = [json.loads(line)["text"] for line in flags.corpus.read_text().splitlines()]
     encoded = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
@@ -73,6 +75,8 @@ def main() -> None:
         report_to="none",
         disable_tqdm=True,
         use_cpu=True,
+        bf16=flags.precision == "bfloat16",
+        seed=flags.seed,
     )
     transformers.Trainer(
         model,
